@@ -1,0 +1,16 @@
+add_library(kvtide_cachemgr STATIC
+  cache.cc
+  internal/arena.cc
+  internal/budget.cc
+  internal/checks.cc
+  internal/inspect.cc
+  internal/layout.cc
+  internal/page_store.cc
+  internal/pool_state.cc
+  internal/sequence.cc
+  pool.cc
+  size.cc)
+target_link_libraries(kvtide_cachemgr
+  PUBLIC kvtide_base
+  PRIVATE kvtide_kernels kvtide_eviction absl::flat_hash_map absl::flat_hash_set)
+add_library(kvtide::kvtide ALIAS kvtide_cachemgr)

@@ -1,0 +1,110 @@
+#include "cachemgr/cache.h"
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "cachemgr/internal/checks.h"
+#include "cachemgr/internal/inspect.h"
+#include "cachemgr/internal/layout.h"
+#include "cachemgr/internal/pool_state.h"
+#include "cachemgr/internal/sequence.h"
+#include "cachemgr/internal/status_macros.h"
+
+namespace kvtide {
+
+using internal::Sequence;
+
+absl::StatusOr<Cache> Cache::Create(const CacheOptions& options) {
+  KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create({}));
+  return Create(options, pool);
+}
+
+absl::StatusOr<Cache> Cache::Create(const CacheOptions& options,
+                                    const Pool& pool) {
+  KVTIDE_ASSIGN_OR_RETURN(
+      auto layout, internal::MakeLayout(options, pool.state_->extent_bytes()));
+  return Cache(pool,
+               std::make_unique<Sequence>(std::move(layout), *pool.state_));
+}
+
+Cache::Cache(Pool pool, std::unique_ptr<Sequence> sequence)
+    : pool_(std::move(pool)), sequence_(std::move(sequence)) {}
+
+Cache::Cache(Cache&& other) noexcept = default;
+
+Cache& Cache::operator=(Cache&& other) noexcept {
+  // Our sequence leaves with `taken`, whose destructor locks the right pool.
+  Cache taken(std::move(other));
+  std::swap(pool_, taken.pool_);
+  std::swap(sequence_, taken.sequence_);
+  return *this;
+}
+
+Cache::~Cache() {
+  if (sequence_ == nullptr) return;
+  const auto lock = pool_.state_->Lock();
+  sequence_.reset();
+}
+
+absl::Status Cache::Attend(int layer, const Tokens& queries,
+                           const KeyValues& fresh,
+                           const MutableTokens& output) {
+  const AttendRequest request = {this, queries, fresh, output};
+  return pool_.Attend(layer, {&request, 1}).front();
+}
+
+absl::Status Cache::Truncate(int64_t tokens) {
+  const auto lock = pool_.state_->Lock();
+  return sequence_->Truncate(tokens);
+}
+
+absl::Status Cache::Pin(int64_t start, int64_t end) {
+  const auto lock = pool_.state_->Lock();
+  return sequence_->Pin(start, end);
+}
+
+absl::StatusOr<Cache> Cache::Fork() const {
+  const auto lock = pool_.state_->Lock();
+  KVTIDE_ASSIGN_OR_RETURN(auto copy, sequence_->Fork());
+  return Cache(pool_, std::move(copy));
+}
+
+void Cache::Reset() {
+  const auto lock = pool_.state_->Lock();
+  sequence_ = sequence_->Blank();
+}
+
+absl::StatusOr<KeptRows> Cache::Read(int layer, int kv_head) const {
+  const auto lock = pool_.state_->Lock();
+  KVTIDE_RETURN_IF_ERROR(
+      internal::CheckHead(sequence_->layout(), layer, kv_head));
+  return internal::ReadRows(sequence_->Settled(), pool_.state_->backend(),
+                            layer, kv_head);
+}
+
+absl::StatusOr<std::vector<TierSpan>> Cache::Tiers(int layer,
+                                                   int kv_head) const {
+  const auto lock = pool_.state_->Lock();
+  KVTIDE_RETURN_IF_ERROR(
+      internal::CheckHead(sequence_->layout(), layer, kv_head));
+  return internal::ListTiers(sequence_->Settled(), layer, kv_head);
+}
+
+CacheStats Cache::stats() const {
+  const auto lock = pool_.state_->Lock();
+  return internal::CollectStats(sequence_->pages(), *pool_.state_);
+}
+
+int64_t Cache::tokens_seen() const {
+  const auto lock = pool_.state_->Lock();
+  return sequence_->pages().table().MostTokens();
+}
+
+const CacheOptions& Cache::options() const {
+  const auto lock = pool_.state_->Lock();
+  return sequence_->layout().options;
+}
+
+}  // namespace kvtide

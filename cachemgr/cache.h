@@ -1,0 +1,83 @@
+#ifndef KVTIDE_CACHEMGR_CACHE_H_
+#define KVTIDE_CACHEMGR_CACHE_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "cachemgr/options.h"
+#include "cachemgr/pool.h"
+#include "cachemgr/stats.h"
+#include "kernels/tokens.h"
+
+namespace kvtide {
+
+namespace internal {
+class Sequence;
+}  // namespace internal
+
+// The keys and values of one sequence, under a byte budget.
+//
+// A method that returns an error has changed nothing. Calls from several
+// threads are safe, and take turns with all others on the same pool. With the
+// same kernels, equal calls give equal bits, whatever the threads or the batch.
+class Cache {
+ public:
+  // A cache with a pool of its own.
+  static absl::StatusOr<Cache> Create(const CacheOptions& options);
+  // A cache in `pool`, which it keeps alive.
+  static absl::StatusOr<Cache> Create(const CacheOptions& options,
+                                      const Pool& pool);
+
+  Cache(Cache&& other) noexcept;
+  Cache& operator=(Cache&& other) noexcept;
+  ~Cache();
+
+  // Attends `queries` over the cached tokens of `layer` and, causally, over
+  // `fresh`; then stores `fresh`. May demote or delete windows of any layer to
+  // make room. `output` must not overlap the inputs.
+  absl::Status Attend(int layer, const Tokens& queries, const KeyValues& fresh,
+                      const MutableTokens& output);
+
+  // Forgets the positions from `tokens` on, in every layer. It reaches back
+  // recent_tokens from the greatest length so far (up to 7 fewer with qevict
+  // and evict), and undoes no demotion or statistic.
+  absl::Status Truncate(int64_t tokens);
+
+  // Keeps the positions [start, end) hot from now on, in whole windows. They
+  // may lie in the future. What is warm in them is promoted, though its lost
+  // bits do not return; what is cold stays cold.
+  absl::Status Pin(int64_t start, int64_t end);
+
+  // A copy in the same pool, with a budget of its own.
+  absl::StatusOr<Cache> Fork() const;
+
+  // Back to the state of a new cache, with no pins.
+  void Reset();
+
+  absl::StatusOr<KeptRows> Read(int layer, int kv_head) const;
+
+  // Spans in order that cover every position that the layer has seen.
+  absl::StatusOr<std::vector<TierSpan>> Tiers(int layer, int kv_head) const;
+
+  CacheStats stats() const;
+  int64_t tokens_seen() const;  // As in stats(), but cheap.
+
+  // The options, with the defaults filled in.
+  const CacheOptions& options() const;
+  const Pool& pool() const { return pool_; }
+
+ private:
+  friend class Pool;
+
+  Cache(Pool pool, std::unique_ptr<internal::Sequence> sequence);
+
+  Pool pool_;
+  std::unique_ptr<internal::Sequence> sequence_;
+};
+
+}  // namespace kvtide
+
+#endif  // KVTIDE_CACHEMGR_CACHE_H_

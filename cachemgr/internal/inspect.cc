@@ -1,0 +1,117 @@
+#include "cachemgr/internal/inspect.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/format.h"
+
+namespace kvtide::internal {
+namespace {
+
+using kernels::Role;
+
+// An upper bound on the lists that a step makes for each window: its view and
+// report, the policy's candidate, and its moves.
+constexpr int64_t kListBytesPerWindow = 256;
+
+TierSpan LivingSpan(const Storage& storage, int64_t start, int64_t end,
+                    float score) {
+  return {start,
+          end,
+          storage.hot() ? Tier::kHot : Tier::kWarm,
+          std::string(kernels::FormatName(storage.format(Role::kKeys))),
+          std::string(kernels::FormatName(storage.format(Role::kValues))),
+          score};
+}
+
+kernels::Page FloatPage(std::vector<float>& rows, size_t row, int dim) {
+  return {.codes = reinterpret_cast<std::byte*>(&rows[row * dim]),
+          .row_bytes = dim * int64_t{sizeof(float)},
+          .format = kernels::Format::kF32};
+}
+
+}  // namespace
+
+CacheStats CollectStats(const PageStore& pages, const PoolState& pool) {
+  const Layout& layout = pages.layout();
+  const PageTable& table = pages.table();
+  CacheStats stats = {.tokens_seen = table.MostTokens(),
+                      .budget_bytes = layout.budget_bytes,
+                      .used_bytes = pages.used_bytes(),
+                      .peak_bytes = table.peak_bytes,
+                      .scratch_bytes = pool.backend().scratch_bytes() +
+                                       kStagingBytes +
+                                       table.peak_windows * kListBytesPerWindow,
+                      .demotions = table.demotions,
+                      .promotions = table.promotions};
+  for (size_t l = 0; l < table.layers.size(); ++l) {
+    const LayerLayout& layer = layout.layers[l];
+    for (const HeadTable& head : table.layers[l].heads) {
+      stats.hot_bytes += std::ssize(head.sinks) * layer.sinks.total_bytes();
+      stats.cold_windows += layout.geometry.Windows(table.layers[l].tokens) -
+                            std::ssize(head.windows);
+      for (const eviction::Window& window : head.windows) {
+        const Storage& storage = layer.rungs[window.rung];
+        ++(storage.hot() ? stats.hot_windows : stats.warm_windows);
+        (storage.hot() ? stats.hot_bytes : stats.warm_bytes) +=
+            storage.total_bytes();
+      }
+    }
+  }
+  for (const auto& [id, codes] : table.kept_codes) {
+    stats.warm_bytes += layout.layers[id.layer].rungs[codes.rung].total_bytes();
+  }
+  stats.overhead_bytes = stats.used_bytes - stats.hot_bytes - stats.warm_bytes;
+  return stats;
+}
+
+std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head) {
+  const eviction::Geometry& geometry = pages.layout().geometry;
+  const LayerLayout& formats = pages.layout().layers[layer];
+  const LayerTable& table = pages.table().layers[layer];
+  std::vector<TierSpan> spans;
+  int64_t covered = std::min<int64_t>(geometry.sink_tokens, table.tokens);
+  if (covered > 0) spans.push_back(LivingSpan(formats.sinks, 0, covered, 0));
+  for (const eviction::Window& window : table.heads[head].windows) {
+    const int64_t start = geometry.Start(window.index);
+    if (covered < start) spans.push_back({covered, start, Tier::kCold});
+    covered = std::min(geometry.Start(window.index + 1), table.tokens);
+    spans.push_back(
+        LivingSpan(formats.rungs[window.rung], start, covered, window.mass));
+  }
+  if (covered < table.tokens)
+    spans.push_back({covered, table.tokens, Tier::kCold});
+  return spans;
+}
+
+KeptRows ReadRows(const PageStore& pages, kernels::Backend& backend, int layer,
+                  int head) {
+  const kernels::AttentionSpec& spec = pages.layout().layers[layer].spec;
+  std::vector<kernels::WindowView> views;
+  pages.AppendViews(layer, head, views);
+  KeptRows rows;
+  for (const kernels::WindowView& view : views) {
+    for (int t = 0; t < view.tokens; ++t) {
+      rows.positions.push_back(view.position + t);
+    }
+  }
+  rows.keys.resize(rows.positions.size() * spec.key_dim);
+  rows.values.resize(rows.positions.size() * spec.value_dim);
+  std::vector<kernels::Transcoding> reads;
+  size_t row = 0;
+  for (const kernels::WindowView& view : views) {
+    reads.push_back({view.keys, FloatPage(rows.keys, row, spec.key_dim),
+                     spec.Shape(Role::kKeys, view)});
+    reads.push_back({view.values, FloatPage(rows.values, row, spec.value_dim),
+                     spec.Shape(Role::kValues, view)});
+    row += view.tokens;
+  }
+  backend.Transcode(reads);
+  backend.Synchronize();
+  return rows;
+}
+
+}  // namespace kvtide::internal

@@ -1,0 +1,211 @@
+#include "cachemgr/internal/layout.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "cachemgr/internal/checks.h"
+#include "cachemgr/internal/page_table.h"
+#include "cachemgr/internal/status_macros.h"
+#include "cachemgr/size.h"
+#include "kernels/format.h"
+
+namespace kvtide::internal {
+namespace {
+
+using kernels::Format;
+
+// An allowance for the objects that every cache has, whatever its shape.
+constexpr int64_t kObjectBytes = 1024;
+
+eviction::LayerShape ShapeOf(const LayerOptions& layer) {
+  return {layer.query_heads, layer.kv_heads, layer.head_dim, layer.value_dim};
+}
+
+int64_t DenseTokenBytes(const CacheOptions& options) {
+  int64_t bytes = 0;
+  for (const LayerOptions& layer : options.layers) {
+    bytes += eviction::DenseTokenBytes(ShapeOf(layer));
+  }
+  return bytes;
+}
+
+absl::StatusOr<int64_t> BudgetBytes(const CacheOptions& options) {
+  absl::string_view text = absl::StripAsciiWhitespace(options.budget);
+  if (!absl::ConsumeSuffix(&text, "%")) return ParseBytes("budget", text);
+  const std::string given =
+      absl::StrCat("budget is \"", absl::Utf8SafeCEscape(options.budget), "\"");
+  double percent = 0;
+  if (!absl::SimpleAtod(text, &percent) || !std::isfinite(percent) ||
+      percent <= 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        given, ", but a percentage must be a positive number, like 10%"));
+  }
+  if (options.max_tokens == 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        given,
+        ", a share of the dense cache at max_tokens, which is not set; "
+        "set max_tokens or give a size like 64MiB"));
+  }
+  const double dense = static_cast<double>(options.max_tokens) *
+                       static_cast<double>(DenseTokenBytes(options));
+  return static_cast<int64_t>(
+      std::min(dense * percent / 100, static_cast<double>(kMaxBytes)));
+}
+
+Storage StorageOf(const kernels::AttentionSpec& spec, Format keys,
+                  Format values, int tokens) {
+  Storage storage = {.formats = {keys, values}};
+  for (const kernels::Role role : kRoles) {
+    const auto [codes, scales] =
+        kernels::BytesOf(storage.format(role), spec.Shape(role, 0, tokens));
+    storage.bytes[CodesPart(role)] = codes;
+    storage.bytes[ScalesPart(role)] = scales;
+  }
+  return storage;
+}
+
+absl::Status AddLayers(Layout& layout) {
+  const auto [window_tokens, sink_tokens, recent_tokens] = layout.geometry;
+  const Format hot = kernels::HotFormat(layout.options.hot_dtype);
+  std::map<std::vector<float>, const kernels::Rope*> ropes = {{{}, nullptr}};
+  for (const LayerOptions& options : layout.options.layers) {
+    if (!ropes.contains(options.rope_frequencies)) {
+      layout.ropes.push_back(
+          std::make_unique<kernels::Rope>(options.rope_frequencies));
+      ropes[options.rope_frequencies] = layout.ropes.back().get();
+    }
+    LayerLayout layer = {.kv_heads = options.kv_heads,
+                         .group = options.query_heads / options.kv_heads,
+                         .spec = {.key_dim = options.head_dim,
+                                  .value_dim = options.value_dim,
+                                  .scale = options.scale,
+                                  .soft_cap = options.soft_cap,
+                                  .sliding_window = options.sliding_window,
+                                  .sink_tokens = sink_tokens,
+                                  .window_tokens = window_tokens,
+                                  .rope = ropes[options.rope_frequencies]}};
+    layer.sinks =
+        StorageOf(layer.spec, hot, hot, std::min(sink_tokens, window_tokens));
+    layer.rungs.push_back(StorageOf(layer.spec, hot, hot, window_tokens));
+    for (const eviction::Coding& coding :
+         layout.new_policy->WarmRungs(static_cast<int>(layout.layers.size()))) {
+      KVTIDE_ASSIGN_OR_RETURN(const Format keys,
+                              kernels::FormatNamed(coding.keys));
+      KVTIDE_ASSIGN_OR_RETURN(const Format values,
+                              kernels::FormatNamed(coding.values));
+      layer.rungs.push_back(StorageOf(layer.spec, keys, values, window_tokens));
+    }
+    layout.layers.push_back(std::move(layer));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PlanSlabs(Layout& layout, int64_t extent_bytes) {
+  std::vector<int> sizes;
+  for (const LayerLayout& layer : layout.layers) {
+    sizes.insert(sizes.end(), layer.sinks.bytes.begin(),
+                 layer.sinks.bytes.end());
+    for (const Storage& rung : layer.rungs) {
+      sizes.insert(sizes.end(), rung.bytes.begin(), rung.bytes.end());
+    }
+  }
+  const int largest = *std::max_element(sizes.begin(), sizes.end());
+  if (largest > extent_bytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "a page takes ", FormatBytes(largest), ", but the pool's extents are ",
+        FormatBytes(extent_bytes), "; raise extent_bytes"));
+  }
+  layout.slabs = SlabPlan(sizes, extent_bytes);
+  return absl::OkStatus();
+}
+
+void PriceLayers(Layout& layout) {
+  const auto cost = [&](const Storage& storage) {
+    int64_t bytes = 0;
+    for (const int part : storage.bytes) bytes += layout.slabs.Cost(part);
+    return bytes;
+  };
+  layout.bookkeeping_bytes = kObjectBytes + layout.new_policy->state_bytes() +
+                             layout.slabs.BookkeepingBytes();
+  for (const auto& rope : layout.ropes)
+    layout.bookkeeping_bytes += rope->bytes();
+  int64_t sink_bytes = 0;
+  int64_t hot_window_bytes = 0;
+  for (LayerLayout& layer : layout.layers) {
+    for (const Storage& rung : layer.rungs) {
+      layer.rung_bytes.push_back(cost(rung) + kEntryBytes);
+    }
+    const int64_t sink_pages = int64_t{layer.kv_heads} * layout.sink_pages();
+    layout.bookkeeping_bytes += static_cast<int64_t>(
+        sizeof(LayerTable) + sizeof(LayerLayout) +
+        layer.rungs.size() * (sizeof(Storage) + sizeof(int64_t)) +
+        layer.kv_heads * sizeof(HeadTable) + sink_pages * sizeof(WindowBlocks));
+    sink_bytes += sink_pages * cost(layer.sinks);
+    hot_window_bytes += layer.kv_heads * layer.rung_bytes[eviction::kHot];
+  }
+  layout.fixed_bytes =
+      layout.bookkeeping_bytes + sink_bytes + layout.slabs.SlackBytes();
+  const eviction::Geometry& geometry = layout.geometry;
+  layout.minimum_bytes =
+      layout.hard_budget()
+          ? layout.fixed_bytes +
+                (geometry.RecentWindows() + 1) * hot_window_bytes
+          : (geometry.sink_tokens + geometry.recent_tokens) *
+                DenseTokenBytes(layout.options);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
+                                                         int64_t extent_bytes) {
+  KVTIDE_ASSIGN_OR_RETURN(const eviction::PolicyKind* kind,
+                          eviction::PolicyNamed(options.policy));
+  options.sink_tokens = options.sink_tokens.value_or(kind->default_sink_tokens);
+  for (LayerOptions& layer : options.layers) {
+    if (layer.value_dim == 0) layer.value_dim = layer.head_dim;
+    if (layer.scale == 0 && layer.head_dim > 0) {
+      layer.scale = static_cast<float>(1 / std::sqrt(layer.head_dim));
+    }
+  }
+  KVTIDE_RETURN_IF_ERROR(CheckCacheOptions(options, kind->accounting));
+
+  auto layout = std::make_shared<Layout>();
+  layout->geometry = {kind->window_tokens, *options.sink_tokens,
+                      options.recent_tokens};
+  layout->accounting = kind->accounting;
+  KVTIDE_ASSIGN_OR_RETURN(layout->budget_bytes, BudgetBytes(options));
+  eviction::PolicyOptions policy = {.geometry = layout->geometry,
+                                    .budget_bytes = layout->budget_bytes,
+                                    .kv_types = options.kv_types};
+  for (const LayerOptions& layer : options.layers) {
+    policy.layers.push_back(ShapeOf(layer));
+  }
+  KVTIDE_ASSIGN_OR_RETURN(layout->new_policy, kind->make(policy));
+  layout->options = std::move(options);
+  KVTIDE_RETURN_IF_ERROR(AddLayers(*layout));
+  KVTIDE_RETURN_IF_ERROR(PlanSlabs(*layout, extent_bytes));
+  PriceLayers(*layout);
+  if (layout->budget_bytes < layout->minimum_bytes) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "budget is ", FormatBytes(layout->budget_bytes),
+        ", but the sinks and "
+        "recent tokens of ",
+        layout->layers.size(), " layers need a minimum of ",
+        layout->minimum_bytes, " bytes (", FormatBytes(layout->minimum_bytes),
+        "); raise budget or lower recent_tokens"));
+  }
+  return layout;
+}
+
+}  // namespace kvtide::internal

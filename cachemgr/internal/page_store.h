@@ -1,0 +1,119 @@
+#ifndef KVTIDE_CACHEMGR_INTERNAL_PAGE_STORE_H_
+#define KVTIDE_CACHEMGR_INTERNAL_PAGE_STORE_H_
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "cachemgr/internal/arena.h"
+#include "cachemgr/internal/layout.h"
+#include "cachemgr/internal/page_table.h"
+#include "cachemgr/internal/pool_state.h"
+#include "eviction/policy.h"
+#include "kernels/backend.h"
+#include "kernels/page.h"
+#include "kernels/tokens.h"
+
+namespace kvtide::internal {
+
+// The tokens that a step adds to one layer, in the caller's memory.
+struct Incoming {
+  int64_t end() const { return position + rows.keys.tokens; }
+
+  // The positions [start, start + tokens) of one head.
+  kernels::WindowView View(int head, int64_t start, int tokens) const {
+    return {kernels::CallerPage(rows.keys, start - position, head),
+            kernels::CallerPage(rows.values, start - position, head), start,
+            tokens};
+  }
+
+  int layer = 0;
+  int64_t position = 0;
+  KeyValues rows;
+};
+
+// The pages of one sequence and their table. It carries out moves, by
+// submitting them to the back end, and decides none. Only Reserve and CopyFrom
+// can fail; the other methods need the room to have been reserved.
+//
+// A step is Admit, any number of Apply, then Place.
+class PageStore {
+ public:
+  PageStore(const Layout& layout, PoolState& pool);
+
+  const Layout& layout() const { return layout_; }
+  const PageTable& table() const { return table_; }
+
+  // The most that the listed windows can take, stored or not.
+  int64_t charged_bytes() const;
+  // What the stored ones do take.
+  int64_t used_bytes() const;
+
+  // Makes sure of the memory for a charge of `bytes`.
+  absl::Status Reserve(int64_t bytes) { return arena_.Reserve(bytes); }
+  // Makes this empty store a copy of `other`.
+  absl::Status CopyFrom(const PageStore& other);
+
+  // A listed window; `incoming` is needed only if it is not stored yet.
+  kernels::WindowView View(int layer, int head, int slot,
+                           const Incoming* incoming = nullptr) const;
+  // Appends the sinks and windows of a head, in order.
+  void AppendViews(int layer, int head,
+                   std::vector<kernels::WindowView>& views) const;
+
+  // For updating statistics.
+  std::span<eviction::Window> windows(int layer, int head) {
+    return table_.layers[layer].heads[head].windows;
+  }
+
+  // Stores the tokens that fall among the sinks or in the window being filled,
+  // and lists the other windows as hot, without storing them.
+  void Admit(const Incoming& incoming, int64_t sealed);
+  // Moves windows, which changes the slots of those after a deleted one. Memory
+  // stays within the greater of the charges before and after.
+  void Apply(std::span<const eviction::Move> moves);
+  // Stores the listed windows that remain, each straight on its rung.
+  void Place(const Incoming& incoming);
+
+  void SetPins(std::vector<WindowRange> pins);
+  // `tokens` must not fall inside a window that is not hot.
+  void Truncate(int64_t tokens);
+
+ private:
+  // The windows that are being recoded through the staging buffer.
+  struct Batch {
+    std::vector<eviction::Move> moves;
+    std::vector<kernels::Transcoding> transcodings;
+    std::vector<kernels::BlockCopy> copies;  // Each part, with no target yet.
+    int64_t staged_bytes = 0;
+  };
+
+  HeadTable& HeadOf(const eviction::Move& move) {
+    return table_.layers[move.layer].heads[move.head];
+  }
+  kernels::WindowView View(const LayerLayout& layer, const Storage& storage,
+                           const WindowBlocks& blocks, int64_t position,
+                           int tokens) const;
+  WindowBlocks Allocate(const Storage& storage);
+  void Free(const WindowBlocks& blocks, const Storage& storage);
+
+  void TopUp(const Incoming& incoming, int head,
+             std::vector<kernels::Transcoding>& transcodings);
+  void SetRung(const eviction::Move& move);
+  void Delete(const eviction::Move& move);
+  bool RestoreKeptCodes(const eviction::Move& move);
+  void Stage(const eviction::Move& move, Batch& batch);
+  void Flush(Batch& batch);
+  void Compact();
+  void Settle();
+
+  const Layout& layout_;
+  PoolState& pool_;
+  Arena arena_;
+  PageTable table_;
+};
+
+}  // namespace kvtide::internal
+
+#endif  // KVTIDE_CACHEMGR_INTERNAL_PAGE_STORE_H_

@@ -1,0 +1,86 @@
+#include "cachemgr/internal/pool_state.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "cachemgr/internal/status_macros.h"
+#include "cachemgr/size.h"
+
+namespace kvtide::internal {
+
+PoolState::PoolState(const PoolOptions& options,
+                     std::unique_ptr<kernels::Backend> backend)
+    : backend_(std::move(backend)),
+      extent_bytes_(options.extent_bytes),
+      memory_(options.memory) {}
+
+PoolState::~PoolState() {
+  if (staging_ != nullptr) backend_->Free(staging_, kStagingBytes);
+}
+
+absl::Status PoolState::AddExtents(std::span<std::byte* const> extents) {
+  if (memory_ != PoolOptions::Memory::kCaller) {
+    return absl::FailedPreconditionError(
+        "this pool maps its own memory; create it with Memory::kCaller to lend "
+        "it extents");
+  }
+  for (size_t i = 0; i < extents.size(); ++i) {
+    if (extents[i] == nullptr ||
+        reinterpret_cast<uintptr_t>(extents[i]) % 64 != 0) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("extent ", i, " is null or not aligned to 64 bytes"));
+    }
+  }
+  spare_extents_.insert(spare_extents_.end(), extents.begin(), extents.end());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::byte*>> PoolState::TakeExtents(int64_t count) {
+  if (staging_ == nullptr) {
+    KVTIDE_ASSIGN_OR_RETURN(staging_, backend_->Allocate(kStagingBytes));
+  }
+  std::vector<std::byte*> taken;
+  if (memory_ == PoolOptions::Memory::kCaller) {
+    if (count > std::ssize(spare_extents_)) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "the cache needs ", count, " more extents of ",
+          FormatBytes(extent_bytes_), ", but its pool has ",
+          spare_extents_.size(), " left; add extents or release a cache"));
+    }
+    taken.assign(spare_extents_.end() - count, spare_extents_.end());
+    spare_extents_.resize(spare_extents_.size() - count);
+    held_extents_ += count;
+  }
+  while (std::ssize(taken) < count) {
+    const absl::StatusOr<std::byte*> extent = backend_->Allocate(extent_bytes_);
+    if (!extent.ok()) {
+      ReturnExtents(taken);
+      return extent.status();
+    }
+    taken.push_back(*extent);
+    ++held_extents_;
+  }
+  return taken;
+}
+
+void PoolState::ReturnExtents(std::span<std::byte* const> extents) {
+  held_extents_ -= std::ssize(extents);
+  for (std::byte* extent : extents) {
+    if (memory_ == PoolOptions::Memory::kCaller) {
+      spare_extents_.push_back(extent);
+    } else {
+      backend_->Free(extent, extent_bytes_);
+    }
+  }
+}
+
+void PoolState::Discard(std::byte* memory, int64_t bytes) {
+  if (memory_ == PoolOptions::Memory::kOwn) backend_->Discard(memory, bytes);
+}
+
+}  // namespace kvtide::internal

@@ -1,0 +1,69 @@
+#ifndef KVTIDE_CACHEMGR_OPTIONS_H_
+#define KVTIDE_CACHEMGR_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/tokens.h"
+
+namespace kvtide {
+
+// One attention layer.
+struct LayerOptions {
+  int query_heads = 0;  // A multiple of kv_heads.
+  int kv_heads = 0;
+  int head_dim = 0;   // Of queries and keys; at most 256.
+  int value_dim = 0;  // 0 means head_dim.
+  // Multiplies the logits. 0 means 1 / sqrt(head_dim).
+  float scale = 0;
+  // Logits become soft_cap * tanh(logit / soft_cap). 0 for none.
+  float soft_cap = 0;
+  // A query sees this many tokens, itself included. 0 for all.
+  int64_t sliding_window = 0;
+  // One learned logit for each query head, which joins the softmax and has no
+  // value. Empty for none.
+  std::vector<float> sink_logits;
+  // The keys' RoPE, in radians a position: n frequencies turn channels i and
+  // i + n together. Only the int2 format uses it, to code keys as they were
+  // before RoPE; without it, int2 codes them as they are.
+  std::vector<float> rope_frequencies;
+};
+
+struct CacheOptions {
+  std::vector<LayerOptions> layers;
+  // A size such as "64MiB" (see size.h), or a percentage such as "10%": the
+  // share of a 16-bit cache that holds max_tokens in every layer.
+  std::string budget;
+  int64_t max_tokens = 0;  // Only sizes a percentage; it limits nothing.
+  // adaptive, qevict, evict, recent or fixed.
+  std::string policy = "adaptive";
+  DType hot_dtype = DType::kF16;
+  // The first tokens, which stay hot. By default 4, or 5 for qevict and evict.
+  std::optional<int> sink_tokens;
+  // The newest tokens, which stay hot and can be truncated.
+  int recent_tokens = 32;
+  // For the fixed policy: a format for each layer, as in "tide8,tide4/tide2",
+  // where K/V splits keys and values. The last entry covers the remaining
+  // layers. By default "tide4".
+  std::string kv_types;
+};
+
+struct PoolOptions {
+  enum class Memory : uint8_t {
+    kOwn,     // The pool maps extents as it needs them.
+    kCaller,  // It uses only what AddExtents gives it.
+  };
+
+  int threads = 0;  // 0 means one for each processor, and at most 8.
+  // "avx2" or "reference". By default the fastest that the processor has.
+  std::string kernels;
+  Memory memory = Memory::kOwn;
+  // A multiple of 64 that holds the largest page of any of the pool's caches.
+  int64_t extent_bytes = 1 << 20;
+};
+
+}  // namespace kvtide
+
+#endif  // KVTIDE_CACHEMGR_OPTIONS_H_

@@ -1,0 +1,65 @@
+#ifndef KVTIDE_CACHEMGR_POOL_H_
+#define KVTIDE_CACHEMGR_POOL_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "cachemgr/options.h"
+#include "kernels/tokens.h"
+
+namespace kvtide {
+
+class Cache;
+
+namespace internal {
+class PoolState;
+}  // namespace internal
+
+// One sequence's share of a batch; see Cache::Attend.
+struct AttendRequest {
+  Cache* cache = nullptr;
+  Tokens queries;        // [tokens, query_heads, head_dim]
+  KeyValues fresh;       // [tokens, kv_heads, head_dim or value_dim]
+  MutableTokens output;  // [tokens, query_heads, value_dim]
+};
+
+// The memory, threads and kernels that caches share. Copies refer to the same
+// pool, which lives until the last of them and of its caches is gone.
+// Thread-safe.
+class Pool {
+ public:
+  static absl::StatusOr<Pool> Create(const PoolOptions& options);
+
+  // Internal: a pool on a back end of the caller's choice.
+  explicit Pool(std::shared_ptr<internal::PoolState> state);
+
+  // Attends one layer for a ragged batch of this pool's caches, each at most
+  // once. A request that fails leaves its cache as it was, and harms no other.
+  std::vector<absl::Status> Attend(
+      int layer, std::span<const AttendRequest> requests) const;
+
+  // Lends memory to a pool with Memory::kCaller. Each extent is extent_bytes
+  // long and aligned to 64 bytes, and must outlive the pool.
+  absl::Status AddExtents(std::span<std::byte* const> extents) const;
+
+  // The size of the extents that caches hold now.
+  int64_t held_bytes() const;
+
+  // The kernels in use, such as "avx2".
+  std::string kernels() const;
+
+ private:
+  friend class Cache;
+
+  std::shared_ptr<internal::PoolState> state_;
+};
+
+}  // namespace kvtide
+
+#endif  // KVTIDE_CACHEMGR_POOL_H_

@@ -1,0 +1,56 @@
+// What a cache tells about itself.
+
+#ifndef KVTIDE_CACHEMGR_STATS_H_
+#define KVTIDE_CACHEMGR_STATS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace kvtide {
+
+enum class Tier : uint8_t { kHot, kWarm, kCold };
+
+// Windows are counted for each layer and KV head. Sinks are in no window.
+struct CacheStats {
+  int64_t tokens_seen = 0;  // By the layer that has seen the most.
+  int64_t budget_bytes = 0;
+  // All that the cache holds: hot_bytes + warm_bytes + overhead_bytes.
+  int64_t used_bytes = 0;
+  int64_t peak_bytes = 0;
+  int64_t hot_bytes = 0;  // With the sinks.
+  int64_t warm_bytes = 0;
+  int64_t overhead_bytes = 0;  // Page tables, statistics and slack.
+  // The most working memory that a call may have needed, outside the budget.
+  // The caches of a pool share it.
+  int64_t scratch_bytes = 0;
+  int64_t hot_windows = 0;
+  int64_t warm_windows = 0;
+  int64_t cold_windows = 0;
+  int64_t demotions = 0;  // Moves to a warm rung.
+  int64_t promotions = 0;
+};
+
+// The positions [start, end) of one KV head: its sinks, a living window, or a
+// run of deleted windows.
+struct TierSpan {
+  int64_t start = 0;
+  int64_t end = 0;
+  Tier tier = Tier::kHot;
+  std::string key_type;  // Format names; empty if cold.
+  std::string value_type;
+  // The attention that a living window has drawn, summed over the queries so
+  // far and the query heads of its group.
+  float score = 0;
+};
+
+// The kept tokens of one KV head, dequantized.
+struct KeptRows {
+  std::vector<int64_t> positions;  // Ascending.
+  std::vector<float> keys;         // [positions, head_dim]
+  std::vector<float> values;       // [positions, value_dim]
+};
+
+}  // namespace kvtide
+
+#endif  // KVTIDE_CACHEMGR_STATS_H_

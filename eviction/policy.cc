@@ -1,0 +1,34 @@
+#include "eviction/policy.h"
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "eviction/policies.h"
+
+namespace kvtide::eviction {
+namespace {
+
+constexpr PolicyKind kPolicies[] = {
+    {"adaptive", 32, 4, Accounting::kMakesRoom, MakeAdaptive},
+    {"qevict", 8, 5, Accounting::kSlots, MakeQEvict},
+    {"evict", 8, 5, Accounting::kSlots, MakeEvict},
+    {"recent", 32, 4, Accounting::kMakesRoom, MakeRecent},
+    {"fixed", 32, 4, Accounting::kKeepsAll, MakeFixed},
+};
+
+}  // namespace
+
+absl::StatusOr<const PolicyKind*> PolicyNamed(absl::string_view name) {
+  std::string known;
+  for (const PolicyKind& kind : kPolicies) {
+    if (name == kind.name) return &kind;
+    absl::StrAppend(&known, known.empty() ? "" : ", ", kind.name);
+  }
+  return absl::InvalidArgumentError(absl::StrCat("unknown policy \"",
+                                                 absl::Utf8SafeCEscape(name),
+                                                 "\"; use one of ", known));
+}
+
+}  // namespace kvtide::eviction

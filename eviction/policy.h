@@ -1,0 +1,193 @@
+// A policy decides which rung each window takes. It sees statistics and gives
+// moves; it never touches a tensor, and knows formats only by name.
+
+#ifndef KVTIDE_EVICTION_POLICY_H_
+#define KVTIDE_EVICTION_POLICY_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace kvtide::eviction {
+
+// 0 is hot, and r > 0 is the layer's r-th warm coding.
+using Rung = uint8_t;
+inline constexpr Rung kHot = 0;
+inline constexpr Rung kCold = 255;
+
+struct Coding {
+  std::string keys;
+  std::string values;
+};
+
+// A living window of one KV head.
+struct Window {
+  int32_t index = 0;
+  // The attention that it has drawn: the sum of p, and the sum of p^2 from the
+  // queries that came two or more windows later.
+  float mass = 0;
+  float far_square = 0;
+  // Known once the window is full.
+  float key_variance = 0;
+  float value_energy = 0;
+  Rung rung = kHot;
+  bool pinned = false;
+};
+
+// How positions fall into windows, which begin after the sinks.
+struct Geometry {
+  int64_t Start(int64_t window) const {
+    return sink_tokens + window * window_tokens;
+  }
+  // Of the first `tokens` positions: the windows that are full, and those that
+  // are at least begun.
+  int32_t FullWindows(int64_t tokens) const {
+    return static_cast<int32_t>(std::max<int64_t>(0, tokens - sink_tokens) /
+                                window_tokens);
+  }
+  int32_t Windows(int64_t tokens) const {
+    return FullWindows(tokens + window_tokens - 1);
+  }
+  int32_t RecentWindows() const {
+    return (recent_tokens + window_tokens - 1) / window_tokens;
+  }
+
+  int window_tokens = 0;
+  int sink_tokens = 0;
+  int recent_tokens = 0;
+};
+
+struct LayerShape {
+  int query_heads = 0;
+  int kv_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+};
+
+// The size of one token in a dense 16-bit cache.
+inline int64_t DenseTokenBytes(const LayerShape& shape) {
+  return int64_t{2} * shape.kv_heads * (shape.key_dim + shape.value_dim);
+}
+
+struct PolicyOptions {
+  std::vector<LayerShape> layers;
+  Geometry geometry;
+  int64_t budget_bytes = 0;
+  std::string kv_types;
+};
+
+struct LayerState {
+  int64_t tokens = 0;
+  std::vector<std::span<const Window>> heads;  // Each in order of index.
+  std::span<const int64_t> rung_bytes;         // What a window costs on a rung.
+};
+
+// What one step showed of one KV head, beyond its windows' own statistics.
+struct HeadEvidence {
+  int64_t queries = 0;
+  double query_energy = 0;  // Sum over the queries of the squared norm.
+  // By floor(log2(age in windows)): the sum of p^2, and the number of
+  // (query, window) pairs behind it.
+  std::span<const double> square_by_age;
+  std::span<const double> pairs_by_age;
+  // The windows that became full, and the sum of their value energies.
+  int64_t filled_windows = 0;
+  double value_energy = 0;
+};
+
+// One layer has grown from `tokens_before` to `tokens`. Its new windows are
+// already listed, as hot.
+struct Step {
+  int layer = 0;
+  int64_t tokens_before = 0;
+  int64_t tokens = 0;
+  int64_t shortfall_bytes = 0;  // What must be freed.
+};
+
+struct Move {
+  int layer = 0;
+  int head = 0;
+  int slot = 0;  // The window's place in LayerState::heads[head].
+  Rung rung = kHot;
+};
+
+// The state of a policy for one sequence. Its decisions depend only on the
+// calls made to it, and ties break by index.
+class Policy {
+ public:
+  explicit Policy(const Geometry& geometry) : geometry_(geometry) {}
+  virtual ~Policy() = default;
+
+  virtual std::unique_ptr<Policy> Clone() const = 0;
+
+  // The codings of rungs 1, 2, ... of a layer.
+  virtual std::vector<Coding> WarmRungs(int /*layer*/) const { return {}; }
+
+  // With `tokens` seen, windows from this one on are not moved. By default they
+  // are the window being filled and the recent tokens before it.
+  virtual int32_t FirstRecent(int64_t tokens) const {
+    return std::max(0,
+                    geometry_.FullWindows(tokens) - geometry_.RecentWindows());
+  }
+
+  virtual void Observe(int /*layer*/, int /*head*/,
+                       const HeadEvidence& /*evidence*/) {}
+
+  // Called once for every step: whether to route now.
+  virtual bool Due(const Step& step) { return step.shortfall_bytes > 0; }
+
+  // At most one move for each window, and none for a pinned or recent one.
+  virtual std::vector<Move> Route(std::span<const LayerState> layers,
+                                  const Step& step) const = 0;
+
+  // The memory of this object, which is charged to the budget. Constant.
+  virtual int64_t state_bytes() const = 0;
+
+ protected:
+  const Geometry& geometry() const { return geometry_; }
+
+  // Calls `visit(slot, window)` for the windows of a head that may be moved.
+  template <typename Visit>
+  void ForEachMovable(const LayerState& layer, int head, Visit visit) const {
+    const std::span<const Window> windows = layer.heads[head];
+    const int32_t recent = FirstRecent(layer.tokens);
+    for (int slot = 0; slot < std::ssize(windows); ++slot) {
+      if (windows[slot].index >= recent) break;
+      if (!windows[slot].pinned) visit(slot, windows[slot]);
+    }
+  }
+
+ private:
+  Geometry geometry_;
+};
+
+enum class Accounting : uint8_t {
+  // The budget is hard, and Route frees whatever shortfall it is given.
+  kMakesRoom,
+  // The budget is hard, and every window ends on rung 1: running out is an
+  // error.
+  kKeepsAll,
+  // The budget only sets slot counts, as in the QEvict paper. A promoted window
+  // keeps its codes.
+  kSlots,
+};
+
+struct PolicyKind {
+  const char* name;
+  int window_tokens;
+  int default_sink_tokens;
+  Accounting accounting;
+  absl::StatusOr<std::unique_ptr<Policy>> (*make)(const PolicyOptions& options);
+};
+
+absl::StatusOr<const PolicyKind*> PolicyNamed(absl::string_view name);
+
+}  // namespace kvtide::eviction
+
+#endif  // KVTIDE_EVICTION_POLICY_H_

@@ -1,0 +1,129 @@
+// The QEvict recipe (Garg et al., arXiv:2608.05326v1), and plain eviction as
+// the same recipe with no warm share. Each layer ranks its windows by the
+// attention that they have drawn: the best are hot, the next warm, and the rest
+// are deleted.
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "eviction/policies.h"
+#include "eviction/policy.h"
+
+namespace kvtide::eviction {
+namespace {
+
+constexpr Rung kWarm = 1;
+
+class QEvict final : public Policy {
+ public:
+  QEvict(const PolicyOptions& options, int warm_tenths)
+      : Policy(options.geometry) {
+    const int64_t window = geometry().window_tokens;
+    int64_t all_layers_bytes = 0;
+    for (const LayerShape& shape : options.layers) {
+      all_layers_bytes += DenseTokenBytes(shape);
+    }
+    const int64_t spare_tokens = std::max<int64_t>(
+        0, options.budget_bytes / all_layers_bytes - geometry().sink_tokens -
+               geometry().recent_tokens);
+    for (const LayerShape& shape : options.layers) {
+      const int64_t spare_bytes = spare_tokens * DenseTokenBytes(shape);
+      const int64_t hot_bytes = window * DenseTokenBytes(shape);
+      // Codes, then a scale and a zero for each key channel and value token.
+      const int64_t warm_bytes =
+          shape.kv_heads * ((shape.key_dim + shape.value_dim) * window / 4 +
+                            4 * shape.key_dim + 4 * window);
+      layers_.push_back(
+          {.hot_slots = (10 - warm_tenths) * spare_bytes / (10 * hot_bytes),
+           .warm_slots = warm_tenths * spare_bytes / (10 * warm_bytes)});
+    }
+  }
+
+  std::unique_ptr<Policy> Clone() const override {
+    return std::make_unique<QEvict>(*this);
+  }
+
+  std::vector<Coding> WarmRungs(int /*layer*/) const override {
+    return {{"int2", "int2"}};
+  }
+
+  // A partly filled window counts as one of the recent ones.
+  int32_t FirstRecent(int64_t tokens) const override {
+    return std::clamp(geometry().Windows(tokens) - geometry().RecentWindows(),
+                      0, geometry().FullWindows(tokens));
+  }
+
+  // After each chunk of a prompt, and then once in a window's worth of tokens.
+  bool Due(const Step& step) override {
+    int& waited = layers_[step.layer].tokens_since_routing;
+    const bool chunk =
+        step.tokens_before == 0 || step.tokens - step.tokens_before > 1;
+    waited = chunk ? 0 : (waited + 1) % geometry().window_tokens;
+    return waited == 0;
+  }
+
+  std::vector<Move> Route(std::span<const LayerState> layers,
+                          const Step& step) const override {
+    // All heads of a layer hold the same windows. The mean over query heads
+    // ranks as their sum does.
+    const LayerState& layer = layers[step.layer];
+    std::vector<std::pair<float, int>> ranking;
+    ForEachMovable(layer, 0, [&](int slot, const Window& /*window*/) {
+      float score = 0;
+      for (const auto& head : layer.heads) score += head[slot].mass;
+      ranking.emplace_back(-score, slot);
+    });
+    std::sort(ranking.begin(), ranking.end());
+
+    const LayerPlan& plan = layers_[step.layer];
+    std::vector<Move> moves;
+    for (int64_t rank = 0; rank < std::ssize(ranking); ++rank) {
+      Rung rung = kCold;
+      if (rank < plan.hot_slots + plan.warm_slots) rung = kWarm;
+      if (rank < plan.hot_slots) rung = kHot;
+      const int slot = ranking[rank].second;
+      if (rung == layer.heads[0][slot].rung) continue;
+      for (int head = 0; head < std::ssize(layer.heads); ++head) {
+        moves.push_back({step.layer, head, slot, rung});
+      }
+    }
+    return moves;
+  }
+
+  int64_t state_bytes() const override {
+    return static_cast<int64_t>(sizeof(*this) +
+                                layers_.size() * sizeof(LayerPlan));
+  }
+
+ private:
+  struct LayerPlan {
+    int64_t hot_slots = 0;
+    int64_t warm_slots = 0;
+    int tokens_since_routing = 0;
+  };
+
+  std::vector<LayerPlan> layers_;
+};
+
+MadePolicy Make(const PolicyOptions& options, int warm_tenths) {
+  const Geometry& geometry = options.geometry;
+  if (geometry.recent_tokens % geometry.window_tokens != 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "recent_tokens is ", geometry.recent_tokens,
+        ", but qevict and evict need a multiple of ", geometry.window_tokens));
+  }
+  return std::make_unique<QEvict>(options, warm_tenths);
+}
+
+}  // namespace
+
+MadePolicy MakeQEvict(const PolicyOptions& options) { return Make(options, 7); }
+MadePolicy MakeEvict(const PolicyOptions& options) { return Make(options, 0); }
+
+}  // namespace kvtide::eviction

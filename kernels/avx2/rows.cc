@@ -1,0 +1,175 @@
+// The row-by-row routines that the codecs use, and the table of them.
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/avx2/avx2.h"
+#include "kernels/avx2/simd.h"
+#include "kernels/formats/tide_layout.h"
+#include "kernels/half.h"
+
+KVTIDE_BEGIN_AVX2
+namespace kvtide::kernels::avx2 {
+namespace {
+
+void LoadRow(const std::byte* from, DType dtype, int dim, float* to) {
+  const int whole = dim / kLanes * kLanes;
+  WithConstant<Format::kF16, Format::kBF16, Format::kF32>(
+      HotFormat(dtype), [&](auto format) {
+        for (int c = 0; c < whole; c += kLanes) {
+          Store(to + c, LoadChannels<format()>(from, c));
+        }
+      });
+  if (whole == dim) return;
+  ReferenceIsa().load_row(from + whole * ElementBytes(dtype), dtype,
+                          dim - whole, to + whole);
+}
+
+__m128i NarrowToF16(__m256 x) {
+  x = _mm256_max_ps(_mm256_min_ps(x, Splat(kMaxF16)), Splat(-kMaxF16));
+  return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+}
+
+// The lanes of `x`, each in [0, 65535], as 16-bit integers.
+__m128i NarrowLanes(__m256i x) {
+  return _mm_packus_epi32(_mm256_castsi256_si128(x),
+                          _mm256_extracti128_si256(x, 1));
+}
+
+__m128i NarrowToBF16(__m256 x) {
+  const __m256i bits = _mm256_castps_si256(x);
+  const __m256i odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
+  const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
+  return NarrowLanes(_mm256_srli_epi32(_mm256_add_epi32(bits, bias), 16));
+}
+
+void StoreRow(const float* from, int dim, DType dtype, std::byte* to) {
+  if (dtype == DType::kF32) {
+    std::memcpy(to, from, dim * sizeof(float));
+    return;
+  }
+  int c = 0;
+  for (; c + kLanes <= dim; c += kLanes) {
+    const __m256 x = Load(from + c);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + c * 2),
+                     dtype == DType::kF16 ? NarrowToF16(x) : NarrowToBF16(x));
+  }
+  if (c < dim) ReferenceIsa().store_row(from + c, dim - c, dtype, to + c * 2);
+}
+
+void Hadamard(float* row, int size) {
+  // The first three stages stay within a vector: add the partner lane to plus
+  // or minus the lane itself.
+  for (int i = 0; i < size; i += kLanes) {
+    __m256 x = Load(row + i);
+    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, -1, 1, -1, 1, -1, 1, -1),
+                        _mm256_permute_ps(x, 0b10110001));
+    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, 1, -1, -1, 1, 1, -1, -1),
+                        _mm256_permute_ps(x, 0b01001110));
+    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, 1, 1, 1, -1, -1, -1, -1),
+                        _mm256_permute2f128_ps(x, x, 1));
+    Store(row + i, x);
+  }
+  for (int half = kLanes; half < size; half *= 2) {
+    for (int i = 0; i < size; i += kLanes) {
+      if ((i & half) != 0) continue;
+      const __m256 a = Load(row + i);
+      const __m256 b = Load(row + i + half);
+      Store(row + i, a + b);
+      Store(row + i + half, a - b);
+    }
+  }
+  const float norm = 1 / std::sqrt(static_cast<float>(size));
+  for (int i = 0; i < size; i += kLanes) Store(row + i, Load(row + i) * norm);
+}
+
+float Quantize(const float* row, int width, int bits, uint8_t* codes) {
+  __m256 squares = Splat(0);
+  for (int c = 0; c < width; c += kLanes) {
+    squares = _mm256_fmadd_ps(Load(row + c), Load(row + c), squares);
+  }
+  const float energy = SumLanes(squares);
+  if (energy < kTideLeastEnergy) {
+    std::memset(codes, 0, width);
+    return 0;
+  }
+  const float per_step =
+      1 / (TideStep(bits) * std::sqrt(energy / static_cast<float>(width)));
+  const auto half = static_cast<float>(1 << (bits - 1));
+  __m256 overlap = Splat(0);
+  for (int c = 0; c < width; c += kLanes) {
+    const __m256 x = Load(row + c);
+    const __m256 level = _mm256_min_ps(
+        _mm256_max_ps(_mm256_floor_ps(x * per_step), Splat(-half)),
+        Splat(half - 1));
+    overlap = _mm256_fmadd_ps(x, level + 0.5F, overlap);
+    const __m128i words = NarrowLanes(_mm256_cvtps_epi32(level + half));
+    _mm_storeu_si64(codes + c, _mm_packus_epi16(words, words));
+  }
+  return energy / SumLanes(overlap);
+}
+
+// The centred codes of channels [channel, channel + 8) of one token.
+template <Format kFormat, Role kRole>
+__m256 LoadCodes(const std::byte* codes, int width, int token, int channel) {
+  constexpr int kBits = TideBits(kFormat);
+  const auto [byte, shift] = TideSlot(kRole, kBits, width, token, 0);
+  if constexpr (kBits == 8) return LoadChannels<kFormat>(codes + byte, channel);
+  const std::byte* group = codes + channel * kBits * 4;
+  __m256i fields;
+  if constexpr (kRole == Role::kKeys) {
+    const __m256i words = _mm256_blend_epi32(
+        SplatWord(group + byte), SplatWord(group + byte + kBits * 16), 0xf0);
+    fields = _mm256_srlv_epi32(
+        words, _mm256_add_epi32(_mm256_setr_epi32(0, 8, 16, 24, 0, 8, 16, 24),
+                                _mm256_set1_epi32(shift)));
+  } else {
+    fields = _mm256_srlv_epi32(LoadBytes(group + (byte & ~31)),
+                               _mm256_set1_epi32((byte & 3) * 8 + shift));
+  }
+  return _mm256_cvtepi32_ps(fields & _mm256_set1_epi32((1 << kBits) - 1)) -
+         TideCenter(kBits);
+}
+
+template <Format kFormat, Role kRole>
+void DequantizeAs(Page page, int width, float* tile) {
+  for (int t = 0; t < kPageTokens; ++t) {
+    const float scale = FromBF16(LoadAt<uint16_t>(page.scales, t));
+    for (int c = 0; c < width; c += kLanes) {
+      Store(tile + t * width + c,
+            LoadCodes<kFormat, kRole>(page.codes, width, t, c) * scale);
+    }
+  }
+}
+
+void Dequantize(const Page& page, Role role, int width, float* tile) {
+  WithConstant<Format::kTide8, Format::kTide4, Format::kTide2>(
+      page.format, [&](auto format) {
+        if (role == Role::kKeys) {
+          DequantizeAs<format(), Role::kKeys>(page, width, tile);
+        } else {
+          DequantizeAs<format(), Role::kValues>(page, width, tile);
+        }
+      });
+}
+
+void Attend(const SpanTask& task, Workspace& workspace) {
+  (task.queries.tokens == 1 ? AttendToken : AttendChunk)(task, workspace);
+}
+
+}  // namespace
+}  // namespace kvtide::kernels::avx2
+KVTIDE_END_AVX2
+
+namespace kvtide::kernels {
+
+const Isa& Avx2Isa() {
+  static constexpr Isa kIsa = {"avx2",         avx2::LoadRow,  avx2::StoreRow,
+                               avx2::Hadamard, avx2::Quantize, avx2::Dequantize,
+                               avx2::Attend};
+  return kIsa;
+}
+
+}  // namespace kvtide::kernels

@@ -1,0 +1,121 @@
+#include "kernels/cpu/cpu_backend.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+#include <span>
+#include <system_error>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/format.h"
+
+namespace kvtide::kernels {
+namespace {
+
+// Coding a page takes about as long as this many multiply-adds.
+constexpr int64_t kPageOperations = 100'000;
+
+enum class About { kZero, kChannelMean };
+
+// The mean square of the elements of a hot page.
+float MeanSquare(const Isa& isa, const Page& page, const PageShape& shape,
+                 About about) {
+  float tile[kTileFloats];
+  Decode(isa, page, shape, Basis::kPlain, tile);
+  const int width = PaddedDim(shape.dim);
+  const auto tokens = static_cast<float>(shape.tokens);
+  float center[kMaxDim] = {};
+  if (about == About::kChannelMean) {
+    for (int t = 0; t < shape.tokens; ++t) {
+      for (int c = 0; c < width; ++c) center[c] += tile[t * width + c] / tokens;
+    }
+  }
+  float squares[kMaxDim] = {};
+  for (int t = 0; t < shape.tokens; ++t) {
+    for (int c = 0; c < width; ++c) {
+      const float deviation = tile[t * width + c] - center[c];
+      squares[c] += deviation * deviation;
+    }
+  }
+  return std::accumulate(squares, squares + width, 0.0F) /
+         (tokens * static_cast<float>(shape.dim));
+}
+
+}  // namespace
+
+absl::StatusOr<std::byte*> CpuBackend::Allocate(int64_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr)
+    const std::error_code error(errno, std::generic_category());
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the system refused ", bytes, " more bytes of memory (",
+                     error.message(), "); lower the budget"));
+  }
+  return static_cast<std::byte*>(memory);
+}
+
+void CpuBackend::Free(std::byte* memory, int64_t bytes) {
+  munmap(memory, bytes);
+}
+
+void CpuBackend::Discard(std::byte* memory, int64_t bytes) {
+  // Only the system's pages that lie wholly inside can go.
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const auto address = reinterpret_cast<intptr_t>(memory);
+  const int64_t skipped = RoundUp<int64_t>(address, page) - address;
+  const int64_t whole = (bytes - skipped) / page * page;
+  if (whole > 0) madvise(memory + skipped, whole, MADV_DONTNEED);
+}
+
+float CpuBackend::Magnitude(const Tokens& rows) {
+  // Without their signs, floats order as integers do, and NaN comes last.
+  int32_t largest[kMaxDim] = {};
+  const int width = PaddedDim(rows.dim);
+  for (int64_t t = 0; t < rows.tokens; ++t) {
+    for (int h = 0; h < rows.heads; ++h) {
+      float row[kMaxDim];
+      isa_.load_row(rows.Row(t, h), rows.dtype, rows.dim, row);
+      for (int c = 0; c < width; ++c) {
+        largest[c] =
+            std::max(largest[c], std::bit_cast<int32_t>(row[c]) & INT32_MAX);
+      }
+    }
+  }
+  return std::bit_cast<float>(*std::max_element(largest, largest + width));
+}
+
+void CpuBackend::Measure(std::span<const Measurement> measurements) {
+  const int64_t count = std::ssize(measurements);
+  threads_.ParallelFor(count, count * kPageOperations, [&](int64_t i, int) {
+    const auto& [spec, window, result] = measurements[i];
+    *result = {MeanSquare(isa_, window.keys, spec->Shape(Role::kKeys, window),
+                          About::kChannelMean),
+               MeanSquare(isa_, window.values,
+                          spec->Shape(Role::kValues, window), About::kZero)};
+  });
+}
+
+void CpuBackend::Transcode(std::span<const Transcoding> moves) {
+  int64_t tokens = 0;
+  for (const Transcoding& move : moves) tokens += move.shape.tokens;
+  threads_.ParallelFor(
+      std::ssize(moves), tokens * kPageOperations / kPageTokens,
+      [&](int64_t i, int) { kernels::Transcode(isa_, moves[i]); });
+}
+
+void CpuBackend::Copy(std::span<const BlockCopy> copies) {
+  for (const BlockCopy& copy : copies) {
+    std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+}
+
+}  // namespace kvtide::kernels

@@ -1,0 +1,208 @@
+#include "kernels/cpu/query_block.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <span>
+
+namespace kvtide::kernels {
+namespace {
+
+constexpr int kMostRows = 128;
+// With fewer rows than this, the single-token kernel is the faster one.
+constexpr int kFewestChunkRows = 8;
+// Blocks shrink as the context grows, to hold their window sums to this many.
+constexpr int64_t kMostSums = 128 << 10;
+constexpr int64_t kSpanTokens = 2048;
+constexpr int64_t kMostSpans = 16;
+
+// Counts pages from the first window; sinks are in page -1.
+int64_t PageOf(const AttentionSpec& spec, int64_t position) {
+  return position < spec.sink_tokens
+             ? -1
+             : (position - spec.sink_tokens) / kPageTokens;
+}
+
+// A block ends with its page, so all its queries are equally far from a window.
+int BlockTokens(const HeadJob& job, int64_t first_token) {
+  const int64_t position = job.position + first_token;
+  const int64_t page_end =
+      job.spec->sink_tokens + (PageOf(*job.spec, position) + 1) * kPageTokens;
+  const int group = job.queries.heads;
+  const int64_t rows = std::clamp<int64_t>(kMostSums / std::ssize(job.windows),
+                                           2 * kFewestChunkRows, kMostRows);
+  const int64_t tokens = std::min(
+      {job.queries.tokens - first_token, page_end - position, rows / group});
+  return tokens * group < kFewestChunkRows ? 1 : static_cast<int>(tokens);
+}
+
+std::span<const WindowView> Visible(const HeadJob& job, int64_t position,
+                                    int tokens) {
+  const int64_t oldest = job.spec->FirstVisible(position);
+  const auto first = std::partition_point(
+      job.windows.begin(), job.windows.end(),
+      [&](const WindowView& w) { return w.position + w.tokens <= oldest; });
+  return {first, std::partition_point(first, job.windows.end(),
+                                      [&](const WindowView& w) {
+                                        return w.position < position + tokens;
+                                      })};
+}
+
+// Converts one row's sums to a common maximum. Neighbouring windows mostly
+// share theirs, which saves the exponential.
+struct Rescaler {
+  float Factor(float from) {
+    if (from != last) {
+      last = from;
+      // As in the kernels, negligible weights are zero and not denormal.
+      factor = from - max < -40 ? 0 : std::exp(from - max);
+    }
+    return factor;
+  }
+
+  float max;
+  float last;
+  float factor;
+  float total;  // Of the row's weights.
+};
+
+}  // namespace
+
+QueryBlock::QueryBlock(const HeadJob& job, int64_t first_token)
+    : job_(&job),
+      first_token_(first_token),
+      tokens_(BlockTokens(job, first_token)),
+      windows_(Visible(job, position(), tokens_)),
+      spans_(static_cast<int>(std::min(
+          kMostSpans,
+          CeilDiv<int64_t>(std::ssize(windows_) * job.spec->window_tokens,
+                           kSpanTokens)))) {}
+
+int64_t QueryBlock::operations() const {
+  const AttentionSpec& spec = *job_->spec;
+  // Reading a page costs about as much as two more rows.
+  return std::ssize(windows_) * spec.window_tokens * (rows() + 2) *
+         (spec.key_dim + spec.value_dim);
+}
+
+int64_t QueryBlock::scratch_floats() const {
+  constexpr int kSumsFloats = sizeof(WindowSums) / sizeof(float);
+  constexpr int kMassFloats = sizeof(WindowMass) / sizeof(float);
+  return RoundUp<int64_t>(
+      int64_t{spans_} * rows() * (value_width() + 1) +
+          std::ssize(windows_) * (rows() * kSumsFloats + kMassFloats),
+      16);
+}
+
+void QueryBlock::Bind(float* scratch) {
+  outputs_ = scratch;
+  maxima_ = outputs_ + int64_t{spans_} * rows() * value_width();
+  sums_ = reinterpret_cast<WindowSums*>(maxima_ + spans_ * rows());
+  masses_ = reinterpret_cast<WindowMass*>(sums_ + windows_.size() * rows());
+}
+
+SpanTask QueryBlock::Task(int span) const {
+  const size_t first = windows_.size() * span / spans_;
+  const size_t end = windows_.size() * (span + 1) / spans_;
+  return {.spec = job_->spec,
+          .queries = job_->queries.SliceTokens(first_token_, tokens_),
+          .position = position(),
+          .windows = windows_.subspan(first, end - first),
+          .output = outputs_ + int64_t{span} * rows() * value_width(),
+          .max = maxima_ + span * rows(),
+          .sums = sums_ + first * rows()};
+}
+
+void QueryBlock::Merge(const Isa& isa, Workspace& workspace) {
+  MeasureQueries(isa);
+  const int rows = this->rows();
+  const int group = job_->queries.heads;
+  const int width = value_width();
+  const bool has_sinks = !job_->sink_logits.empty();
+
+  auto* row_state = workspace.Take<Rescaler>(rows);
+  for (int r = 0; r < rows; ++r) {
+    float max = has_sinks ? job_->sink_logits[r % group] : kNoLogit;
+    for (int s = 0; s < spans_; ++s) max = std::max(max, maxima_[s * rows + r]);
+    row_state[r] = {
+        .max = max,
+        .last = max,
+        .factor = 1,
+        .total = has_sinks ? std::exp(job_->sink_logits[r % group] - max) : 0};
+  }
+  for (size_t w = 0; w < windows_.size(); ++w) {
+    for (int r = 0; r < rows; ++r) {
+      WindowSums& sums = sums_[w * rows + r];
+      const float factor = row_state[r].Factor(sums.max);
+      sums.sum *= factor;
+      sums.square *= factor * factor;
+      row_state[r].total += sums.sum;
+    }
+  }
+
+  // Every query sees at least itself, so no total is zero.
+  auto* inverse = workspace.Take<float>(rows);
+  for (int r = 0; r < rows; ++r) {
+    inverse[r] = 1 / row_state[r].total;
+    float merged[kMaxDim];
+    std::fill_n(merged, width, 0.0F);
+    for (int s = 0; s < spans_; ++s) {
+      const float share =
+          row_state[r].Factor(maxima_[s * rows + r]) * inverse[r];
+      const float* part = outputs_ + (int64_t{s} * rows + r) * width;
+      for (int c = 0; c < width; ++c) merged[c] += share * part[c];
+    }
+    isa.store_row(merged, job_->spec->value_dim, job_->output.dtype,
+                  job_->output.Row(first_token_ + r / group, r % group));
+  }
+  for (size_t w = 0; w < windows_.size(); ++w) {
+    WindowMass drawn;
+    for (int r = 0; r < rows; ++r) {
+      const WindowSums& sums = sums_[w * rows + r];
+      drawn.mass += sums.sum * inverse[r];
+      drawn.far_square += sums.square * inverse[r] * inverse[r];
+    }
+    masses_[w] = drawn;
+  }
+}
+
+void QueryBlock::MeasureQueries(const Isa& isa) {
+  const Tokens& queries = job_->queries;
+  const int width = PaddedDim(queries.dim);
+  float squares[kMaxDim] = {};
+  for (int r = 0; r < rows(); ++r) {
+    float row[kMaxDim];
+    isa.load_row(
+        queries.Row(first_token_ + r / queries.heads, r % queries.heads),
+        queries.dtype, queries.dim, row);
+    for (int c = 0; c < width; ++c) squares[c] += row[c] * row[c];
+  }
+  for (int c = 0; c < width; ++c) query_energy_ += squares[c];
+  query_energy_ *=
+      double{job_->spec->scale} * job_->spec->scale / queries.heads;
+}
+
+void QueryBlock::AddToReport() const {
+  const AttentionSpec& spec = *job_->spec;
+  HeadReport& report = *job_->report;
+  report.query_energy += query_energy_;
+  WindowMass* totals =
+      report.windows.data() + (windows_.data() - job_->windows.data());
+  const int64_t query_page = PageOf(spec, position());
+  for (size_t w = 0; w < windows_.size(); ++w) {
+    const int64_t page = PageOf(spec, windows_[w].position);
+    if (page < 0) continue;
+    totals[w].mass += masses_[w].mass;
+    const auto age = static_cast<uint64_t>(query_page - page);
+    if (age < kFarPages) continue;
+    const int bucket = std::min(63 - std::countl_zero(age), kAgeBuckets - 1);
+    totals[w].far_square += masses_[w].far_square;
+    report.square_by_age[bucket] += masses_[w].far_square;
+    // A window may come in two parts: one stored, one the caller's.
+    report.pairs_by_age[bucket] +=
+        static_cast<double>(tokens_ * windows_[w].tokens) / spec.window_tokens;
+  }
+}
+
+}  // namespace kvtide::kernels

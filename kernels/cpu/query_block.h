@@ -1,0 +1,55 @@
+#ifndef KVTIDE_KERNELS_CPU_QUERY_BLOCK_H_
+#define KVTIDE_KERNELS_CPU_QUERY_BLOCK_H_
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/attention.h"
+#include "kernels/isa.h"
+#include "kernels/workspace.h"
+
+namespace kvtide::kernels {
+
+// A few consecutive queries of a job, with the windows that they see cut into
+// spans that can run apart. Both cuts follow from the job alone, and the spans
+// merge in order, so the result does not depend on who ran what.
+class QueryBlock {
+ public:
+  // The block that begins at `first_token` of `job`, which must outlive it.
+  QueryBlock(const HeadJob& job, int64_t first_token);
+
+  int tokens() const { return tokens_; }
+  int spans() const { return spans_; }
+  int64_t operations() const;
+  int64_t scratch_floats() const;
+
+  // The steps, in order. Only the tasks may run at the same time.
+  void Bind(float* scratch);
+  SpanTask Task(int span) const;
+  // Writes the block's part of the job's output.
+  void Merge(const Isa& isa, Workspace& workspace);
+  void AddToReport() const;
+
+ private:
+  int rows() const { return tokens_ * job_->queries.heads; }
+  int value_width() const { return PaddedDim(job_->spec->value_dim); }
+  int64_t position() const { return job_->position + first_token_; }
+  void MeasureQueries(const Isa& isa);
+
+  const HeadJob* job_;
+  int64_t first_token_;
+  int tokens_;
+  std::span<const WindowView> windows_;
+  int spans_;
+  double query_energy_ = 0;
+
+  // In the scratch.
+  float* outputs_ = nullptr;      // [spans, rows, value_width]
+  float* maxima_ = nullptr;       // [spans, rows]
+  WindowSums* sums_ = nullptr;    // [windows, rows]
+  WindowMass* masses_ = nullptr;  // [windows], with squares near and far.
+};
+
+}  // namespace kvtide::kernels
+
+#endif  // KVTIDE_KERNELS_CPU_QUERY_BLOCK_H_

@@ -1,0 +1,65 @@
+#include "kernels/format.h"
+
+#include <cstddef>
+#include <iterator>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/formats/codecs.h"
+#include "kernels/rotation.h"
+
+namespace kvtide::kernels {
+namespace {
+
+struct FormatRow {
+  const char* name;
+  const Codec* codec;
+};
+
+// Indexed by Format.
+constexpr FormatRow kFormats[] = {
+    {"f16", &kHotCodec},    {"bf16", &kHotCodec},   {"f32", &kHotCodec},
+    {"tide8", &kTideCodec}, {"tide4", &kTideCodec}, {"tide2", &kTideCodec},
+    {"int2", &kInt2Codec},
+};
+
+}  // namespace
+
+const Codec& CodecOf(Format format) {
+  return *kFormats[static_cast<size_t>(format)].codec;
+}
+
+absl::string_view FormatName(Format format) {
+  return kFormats[static_cast<size_t>(format)].name;
+}
+
+absl::StatusOr<Format> FormatNamed(absl::string_view name) {
+  std::string known;
+  for (size_t i = 0; i < std::size(kFormats); ++i) {
+    if (name == kFormats[i].name) return static_cast<Format>(i);
+    absl::StrAppend(&known, i == 0 ? "" : ", ", kFormats[i].name);
+  }
+  return absl::InvalidArgumentError(absl::StrCat("unknown KV type \"",
+                                                 absl::Utf8SafeCEscape(name),
+                                                 "\"; use one of ", known));
+}
+
+void Decode(const Isa& isa, const Page& page, const PageShape& shape,
+            Basis basis, float* tile) {
+  const Codec& codec = CodecOf(page.format);
+  codec.decode(isa, page, shape, tile);
+  if (codec.basis == basis) return;
+  (basis == Basis::kRotated ? Rotate : Unrotate)(isa, tile, shape.tokens,
+                                                 PaddedDim(shape.dim));
+}
+
+void Transcode(const Isa& isa, const Transcoding& move) {
+  alignas(64) float tile[kTileFloats];
+  const Codec& codec = CodecOf(move.to.format);
+  Decode(isa, move.from, move.shape, codec.basis, tile);
+  codec.encode(isa, move, tile);
+}
+
+}  // namespace kvtide::kernels

@@ -1,0 +1,86 @@
+// Non-owning views of pages. They are plain data, so that a back end can hand
+// them to a device as they are.
+
+#ifndef KVTIDE_KERNELS_PAGE_H_
+#define KVTIDE_KERNELS_PAGE_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/tokens.h"
+
+namespace kvtide::kernels {
+
+class Rope;
+
+inline constexpr int kPageTokens = 32;
+inline constexpr int kMaxDim = 256;
+
+template <typename T>
+constexpr T CeilDiv(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename T>
+constexpr T RoundUp(T value, T multiple) {
+  return CeilDiv(value, multiple) * multiple;
+}
+
+// The width of a row once it is padded with zeros for vector arithmetic.
+constexpr int PaddedDim(int dim) { return RoundUp(dim, 8); }
+
+// In the order of the table in format.cc. The hot formats mirror DType.
+enum class Format : uint8_t {
+  kF16,
+  kBF16,
+  kF32,
+  kTide8,
+  kTide4,
+  kTide2,
+  kInt2,
+};
+
+constexpr bool IsHot(Format format) { return format <= Format::kF32; }
+constexpr Format HotFormat(DType dtype) { return static_cast<Format>(dtype); }
+constexpr DType HotDType(Format format) { return static_cast<DType>(format); }
+
+enum class Role : uint8_t { kKeys, kValues };
+
+// The keys or the values of up to kPageTokens tokens of one KV head. Codes and
+// scales lie apart: the sizes of codes are then simple fractions of a hot page,
+// and pack into small extents with nothing left over.
+struct Page {
+  std::byte* codes = nullptr;
+  std::byte* scales = nullptr;  // Warm formats only.
+  int64_t row_bytes = 0;        // Hot formats only.
+  Format format = Format::kF32;
+};
+
+// What a codec must know about a page besides its address.
+struct PageShape {
+  Role role = Role::kKeys;
+  int tokens = kPageTokens;
+  int dim = 0;
+  int64_t position = 0;        // Of the first token.
+  const Rope* rope = nullptr;  // How the keys were rotated, if that is known.
+};
+
+// The caller's rows of one head, from `token` on, seen as a hot page. The page
+// must only be read.
+inline Page CallerPage(const Tokens& rows, int64_t token, int head) {
+  return {.codes = const_cast<std::byte*>(rows.Row(token, head)),
+          .row_bytes = rows.token_stride * ElementBytes(rows.dtype),
+          .format = HotFormat(rows.dtype)};
+}
+
+// Consecutive tokens of one KV head: a window, or a part of one.
+struct WindowView {
+  Page keys;
+  Page values;
+  int64_t position = 0;
+  int tokens = 0;
+};
+
+}  // namespace kvtide::kernels
+
+#endif  // KVTIDE_KERNELS_PAGE_H_
