@@ -13,7 +13,8 @@ enum class Tier : uint8_t { kHot, kWarm, kCold };
 
 // Windows are counted for each layer and KV head. Sinks are in no window.
 struct CacheStats {
-  int64_t tokens_seen = 0;  // By the layer that has seen the most.
+  int64_t tokens_seen = 0;    // By the layer that has seen the most.
+  int64_t sealed_tokens = 0;  // The least length that truncation can reach.
   int64_t budget_bytes = 0;
   // All that the cache holds: hot_bytes + warm_bytes + overhead_bytes.
   int64_t used_bytes = 0;

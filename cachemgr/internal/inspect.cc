@@ -39,6 +39,7 @@ CacheStats CollectStats(const PageStore& pages, const PoolState& pool) {
   const Layout& layout = pages.layout();
   const PageTable& table = pages.table();
   CacheStats stats = {.tokens_seen = table.MostTokens(),
+                      .sealed_tokens = table.Sealed(),
                       .budget_bytes = layout.budget_bytes,
                       .used_bytes = pages.used_bytes(),
                       .peak_bytes = table.peak_bytes,

@@ -79,6 +79,13 @@ struct PageTable {
     return tokens;
   }
 
+  int64_t Sealed() const {
+    int64_t sealed = 0;
+    for (const LayerTable& layer : layers)
+      sealed = std::max(sealed, layer.sealed);
+    return sealed;
+  }
+
   std::vector<LayerTable> layers;
   std::vector<WindowRange> pins;  // In order, and apart.
   std::map<WindowId, KeptCodes> kept_codes;

@@ -211,10 +211,7 @@ void Sequence::Route(const eviction::Step& step) {
 absl::Status Sequence::Truncate(int64_t tokens) {
   const int64_t length = pages_.table().MostTokens();
   KVTIDE_RETURN_IF_ERROR(CheckRange("the new length", tokens, 0, length));
-  int64_t sealed = 0;
-  for (const LayerTable& layer : pages_.table().layers) {
-    sealed = std::max(sealed, layer.sealed);
-  }
+  const int64_t sealed = pages_.table().Sealed();
   if (tokens < sealed) {
     return absl::OutOfRangeError(absl::StrCat(
         "cannot truncate from ", length, " tokens to ", tokens,

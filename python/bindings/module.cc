@@ -1,0 +1,178 @@
+// kvtide._core: the C++ API as it is, with statuses turned into exceptions.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "cachemgr/cache.h"
+#include "cachemgr/pool.h"
+#include "cachemgr/size.h"
+#include "python/bindings/arrays.h"
+
+namespace kvtide::python {
+namespace {
+
+namespace nb = nanobind;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+class BudgetError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  const std::string message(status.message());
+  if (absl::IsResourceExhausted(status)) throw BudgetError(message);
+  throw std::invalid_argument(message);
+}
+
+template <typename T>
+T Unwrap(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+template <typename T>
+nb::object ToNumPy(std::vector<T>& values) {
+  return nb::ndarray<nb::numpy, T>(values.data(), {values.size()}).cast();
+}
+
+// Each request is (cache, queries, keys, values, output). Raises the first
+// failure; the other requests have run.
+void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch) {
+  BorrowedArrays arrays;
+  std::vector<AttendRequest> requests;
+  requests.reserve(batch.size());
+  for (const nb::tuple& item : batch) {
+    requests.push_back(
+        {nb::cast<Cache*>(item[0]),
+         arrays.Read("queries", item[1]),
+         {arrays.Read("keys", item[2]), arrays.Read("values", item[3])},
+         arrays.Write("output", item[4])});
+  }
+  const nb::gil_scoped_release unlocked;
+  for (const absl::Status& status : pool.Attend(layer, requests)) Check(status);
+}
+
+void BindOptions(nb::module_& m) {
+  nb::enum_<DType>(m, "DType")
+      .value("f16", DType::kF16)
+      .value("bf16", DType::kBF16)
+      .value("f32", DType::kF32);
+  nb::class_<LayerOptions>(m, "LayerOptions")
+      .def(nb::init())
+      .def_rw("query_heads", &LayerOptions::query_heads)
+      .def_rw("kv_heads", &LayerOptions::kv_heads)
+      .def_rw("head_dim", &LayerOptions::head_dim)
+      .def_rw("value_dim", &LayerOptions::value_dim)
+      .def_rw("scale", &LayerOptions::scale)
+      .def_rw("soft_cap", &LayerOptions::soft_cap)
+      .def_rw("sliding_window", &LayerOptions::sliding_window)
+      .def_rw("sink_logits", &LayerOptions::sink_logits)
+      .def_rw("rope_frequencies", &LayerOptions::rope_frequencies);
+  nb::class_<CacheOptions>(m, "CacheOptions")
+      .def(nb::init())
+      .def_rw("layers", &CacheOptions::layers)
+      .def_rw("budget", &CacheOptions::budget)
+      .def_rw("max_tokens", &CacheOptions::max_tokens)
+      .def_rw("policy", &CacheOptions::policy)
+      .def_rw("hot_dtype", &CacheOptions::hot_dtype)
+      .def_rw("sink_tokens", &CacheOptions::sink_tokens)
+      .def_rw("recent_tokens", &CacheOptions::recent_tokens)
+      .def_rw("kv_types", &CacheOptions::kv_types);
+  nb::class_<PoolOptions>(m, "PoolOptions")
+      .def(nb::init())
+      .def_rw("threads", &PoolOptions::threads)
+      .def_rw("kernels", &PoolOptions::kernels);
+}
+
+void BindReports(nb::module_& m) {
+  nb::enum_<Tier>(m, "Tier")
+      .value("hot", Tier::kHot)
+      .value("warm", Tier::kWarm)
+      .value("cold", Tier::kCold);
+  nb::class_<TierSpan>(m, "TierSpan")
+      .def_ro("start", &TierSpan::start)
+      .def_ro("end", &TierSpan::end)
+      .def_ro("tier", &TierSpan::tier)
+      .def_ro("key_type", &TierSpan::key_type)
+      .def_ro("value_type", &TierSpan::value_type)
+      .def_ro("score", &TierSpan::score);
+  nb::class_<CacheStats>(m, "CacheStats")
+      .def_ro("tokens_seen", &CacheStats::tokens_seen)
+      .def_ro("sealed_tokens", &CacheStats::sealed_tokens)
+      .def_ro("budget_bytes", &CacheStats::budget_bytes)
+      .def_ro("used_bytes", &CacheStats::used_bytes)
+      .def_ro("peak_bytes", &CacheStats::peak_bytes)
+      .def_ro("hot_bytes", &CacheStats::hot_bytes)
+      .def_ro("warm_bytes", &CacheStats::warm_bytes)
+      .def_ro("overhead_bytes", &CacheStats::overhead_bytes)
+      .def_ro("scratch_bytes", &CacheStats::scratch_bytes)
+      .def_ro("hot_windows", &CacheStats::hot_windows)
+      .def_ro("warm_windows", &CacheStats::warm_windows)
+      .def_ro("cold_windows", &CacheStats::cold_windows)
+      .def_ro("demotions", &CacheStats::demotions)
+      .def_ro("promotions", &CacheStats::promotions);
+}
+
+void BindCache(nb::module_& m) {
+  nb::class_<Pool>(m, "Pool")
+      .def_static("create",
+                  [](const PoolOptions& o) { return Unwrap(Pool::Create(o)); })
+      .def("attend", Attend)
+      .def("kernels", &Pool::kernels);
+  nb::class_<Cache>(m, "Cache")
+      .def_static("create",
+                  [](const CacheOptions& options, const Pool& pool) {
+                    return Unwrap(Cache::Create(options, pool));
+                  })
+      .def(
+          "truncate",
+          [](Cache& c, int64_t tokens) { Check(c.Truncate(tokens)); },
+          WithoutGil())
+      .def(
+          "pin",
+          [](Cache& c, int64_t start, int64_t end) {
+            Check(c.Pin(start, end));
+          },
+          WithoutGil())
+      .def(
+          "fork", [](const Cache& c) { return Unwrap(c.Fork()); }, WithoutGil())
+      .def("reset", &Cache::Reset, WithoutGil())
+      .def("read",
+           [](const Cache& c, int layer, int head) {
+             KeptRows rows = Unwrap(c.Read(layer, head));
+             return nb::make_tuple(ToNumPy(rows.positions), ToNumPy(rows.keys),
+                                   ToNumPy(rows.values));
+           })
+      .def("tiers", [](const Cache& c, int layer,
+                       int head) { return Unwrap(c.Tiers(layer, head)); })
+      .def("stats", &Cache::stats, WithoutGil())
+      .def("tokens_seen", &Cache::tokens_seen)
+      .def("options", &Cache::options, nb::rv_policy::copy);
+}
+
+}  // namespace
+}  // namespace kvtide::python
+
+NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param)
+  namespace python = kvtide::python;
+  const nanobind::exception<python::BudgetError> budget_error(
+      m, "BudgetError", PyExc_MemoryError);
+  python::BindOptions(m);
+  python::BindReports(m);
+  python::BindCache(m);
+  m.def("format_bytes", kvtide::FormatBytes);
+}

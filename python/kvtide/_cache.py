@@ -1,0 +1,132 @@
+"""The cache of one sequence."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kvtide import _core, _options
+from kvtide._options import Layer
+from kvtide._reports import KeptRows, Stats, TierSpan
+
+
+def readable(array: Any) -> Any:
+    """The array as the library can read it: with a contiguous last axis, and no gradient."""
+    if isinstance(array, np.ndarray):
+        return array.copy() if array.ndim and array.strides[-1] != array.itemsize else array
+    if hasattr(array, "requires_grad"):  # A torch tensor.
+        array = array.detach() if array.requires_grad else array
+        return array.contiguous() if array.ndim and array.stride(-1) != 1 else array
+    return array
+
+
+def _output_for(queries: Any, value_dim: int) -> Any:
+    shape = (*getattr(queries, "shape", ())[:2], value_dim)
+    if hasattr(queries, "new_empty"):
+        return queries.new_empty(shape)
+    is_half = isinstance(queries, np.ndarray) and queries.dtype == np.float16
+    return np.empty(shape, np.float16 if is_half else np.float32)
+
+
+class Cache:
+    """The keys and values of one sequence, under a byte budget.
+
+    A call that raises has changed nothing: ValueError or TypeError for bad input, and BudgetError
+    for what cannot fit.
+
+    Args:
+        layers: A count of equal layers, whose shape is given by the fields of `Layer` as keyword
+            arguments (`query_heads`, `kv_heads`, `head_dim`, ...); or a list of `Layer`.
+        budget: Bytes, a size such as "64MiB", or a share such as "10%" of a 16-bit cache of
+            `max_tokens`.
+        **options: `max_tokens`, `policy`, `hot_dtype`, `sink_tokens`, `recent_tokens`, `kv_types`,
+            `threads` and `kernels`; see docs/api.md.
+    """
+
+    def __init__(self, layers: int | Sequence[Layer], *, budget: str | int, **options: Any) -> None:
+        cache_options, pool_options = _options.translate(layers, budget, options)
+        self._pool = _core.Pool.create(pool_options)
+        self._native = _core.Cache.create(cache_options, self._pool)
+        self._layers = self._native.options().layers
+
+    @property
+    def kernels(self) -> str:
+        """The kernels in use, such as "avx2"."""
+        return self._pool.kernels()
+
+    def attend(self, layer: int, q: Any, k: Any, v: Any) -> Any:
+        """Attends `q` over the layer's cached tokens and, causally, over `k`; then stores k and v.
+
+        The arrays are NumPy or DLPack, of shape [tokens, heads, dim], in float32, float16 or
+        bfloat16. The output is [tokens, query_heads, value_dim]: a torch tensor if `q` is one, and
+        otherwise a NumPy array.
+        """
+        output = _output_for(q, self._layer(layer).value_dim)
+        self._pool.attend(layer, [(self._native, readable(q), readable(k), readable(v), output)])
+        return output
+
+    def truncate(self, tokens: int) -> None:
+        """Forgets the positions from `tokens` on. It reaches back about `recent_tokens`."""
+        self._native.truncate(tokens)
+
+    def pin(self, start: int, end: int) -> None:
+        """Keeps the positions [start, end) hot from now on; they may lie in the future.
+
+        What is warm in them is promoted, though its lost bits do not return. What is cold stays so.
+        """
+        self._native.pin(start, end)
+
+    def fork(self) -> "Cache":
+        """An independent copy, with a budget of its own. It shares this cache's threads."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _native=self._native.fork())
+        return twin
+
+    def reset(self) -> None:
+        """Back to the state of a new cache, with no pins."""
+        self._native.reset()
+
+    def read(self, layer: int) -> list[KeptRows]:
+        """For each KV head of the layer, its kept rows, dequantized, with their positions."""
+        shape = self._layer(layer)
+        heads = (self._native.read(layer, head) for head in range(shape.kv_heads))
+        return [
+            KeptRows(at, keys.reshape(-1, shape.head_dim), values.reshape(-1, shape.value_dim))
+            for at, keys, values in heads
+        ]
+
+    def tiers(self, layer: int) -> list[list[TierSpan]]:
+        """For each KV head of the layer, spans in order that cover every position seen."""
+        return [
+            [
+                TierSpan(s.start, s.end, s.tier.name, s.key_type, s.value_type, s.score)
+                for s in self._native.tiers(layer, head)
+            ]
+            for head in range(self._layer(layer).kv_heads)
+        ]
+
+    def stats(self) -> Stats:
+        """The tokens, bytes and windows of the sequence."""
+        native = self._native.stats()
+        return Stats(*(getattr(native, field.name) for field in dataclasses.fields(Stats)))
+
+    def __copy__(self) -> "Cache":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        return self.fork()
+
+    def _layer(self, layer: int) -> _core.LayerOptions:
+        if not isinstance(layer, int | np.integer):
+            raise TypeError(f"layer is {layer!r}, but must be a whole number")
+        if not 0 <= layer < len(self._layers):
+            raise ValueError(f"layer is {layer}, but must be from 0 to {len(self._layers) - 1}")
+        return self._layers[layer]
+
+
+def attend_batch(layer: int, requests: Sequence[tuple[Cache, Any, Any, Any, Any]]) -> None:
+    """One call for forks of one cache; each request is (cache, q, k, v, output)."""
+    if requests:
+        batch = [(cache._native, q, k, v, output) for cache, q, k, v, output in requests]
+        requests[0][0]._pool.attend(layer, batch)

@@ -1,0 +1,69 @@
+"""Arguments that several commands share."""
+
+import argparse
+from collections.abc import Callable
+
+from kvtide._cache import Cache
+from kvtide._options import Options
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.strip().isdecimal() or not least <= int(text) < 2**31:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return whole_number
+
+
+def comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a name on huggingface.co, or a folder")
+    parser.add_argument(
+        "--dtype",
+        default="float32",
+        choices=["float32", "bfloat16", "float16"],
+        help="the type to run the model in (default: float32, the fastest on most CPUs)",
+    )
+    parser.add_argument(
+        "--chunk", type=at_least(1), default=128, help="prompt tokens a pass (default: 128)"
+    )
+
+
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("cache options")
+    group.add_argument("--hot-dtype", help="f16, bf16 or f32 (default: f16; bf16 for a bf16 model)")
+    group.add_argument(
+        "--sink-tokens", type=at_least(0), help="first tokens kept hot (default: 4; qevict: 5)"
+    )
+    group.add_argument(
+        "--recent-tokens", type=at_least(0), help="newest tokens kept hot (default: 32)"
+    )
+    group.add_argument("--kv-types", help="formats for the fixed policy, such as tide8/tide4")
+    group.add_argument("--threads", type=at_least(1), help="the cache's threads (default: torch's)")
+    group.add_argument("--kernels", help="avx2 or reference (default: the fastest available)")
+
+
+def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
+    return Options(
+        policy=policy,
+        hot_dtype=arguments.hot_dtype,
+        sink_tokens=arguments.sink_tokens,
+        recent_tokens=arguments.recent_tokens,
+        kv_types=arguments.kv_types,
+        threads=arguments.threads,
+        kernels=arguments.kernels,
+    )
+
+
+def check_early(budget: str, options: Options) -> None:
+    """Raises what is wrong with the options whatever the model, before a model is loaded."""
+    shape = {"query_heads": 1, "kv_heads": 1, "head_dim": 1, "max_tokens": 1}
+    try:
+        Cache(1024, budget=budget, **shape, **options)
+    except ValueError as error:
+        if "need a minimum" not in str(error):
+            raise

@@ -1,0 +1,51 @@
+"""The kvtide command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import kvtide
+from kvtide._cli import evaluate, generate
+
+_COMMANDS = (generate, evaluate)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvtide",
+        description="A KV cache for LLM inference that holds each sequence under a byte budget.",
+        epilog="`kvtide COMMAND --help` gives each command's options and an example.",
+    )
+    parser.add_argument("--version", action="version", version=f"kvtide {kvtide.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        command = commands.add_parser(
+            module.NAME,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"example:\n  {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0, or with 2 and one line that names the cause."""
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python would otherwise complain when it flushes stdout on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (ValueError, MemoryError, ImportError, OSError) as error:
+        print(f"kvtide: {error}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,38 @@
+"""Compares cache configurations with the stock cache, over several passages."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from kvtide._eval.passages import Passage
+from kvtide._eval.tally import Result, Tally
+from kvtide._eval.trial import Protocol, play
+from kvtide.hf import TideCache
+from kvtide.hf._runner import Runner
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    """A configuration under test: an empty cache, and what to call it."""
+
+    policy: str
+    budget: str
+    cache: TideCache
+
+
+def compare(
+    runner: Runner,
+    arms: Sequence[Arm],
+    passages: Sequence[Passage],
+    protocol: Protocol,
+    advance: Callable[[int], None],
+) -> list[Result]:
+    """The stock cache's result, then each arm's."""
+    stock = Tally("stock", "")
+    tallies = [Tally(arm.policy, arm.budget, arm.cache.stats().budget_bytes) for arm in arms]
+    for passage in passages:
+        reference = play(runner, runner.stock_cache(), passage, protocol, None, advance)
+        stock.add(reference, reference)
+        for arm, tally in zip(arms, tallies, strict=True):
+            tally.add(play(runner, arm.cache, passage, protocol, reference, advance), reference)
+            arm.cache.reset()
+    return [tally.result() for tally in (stock, *tallies)]

@@ -1,0 +1,82 @@
+"""Plays one passage through one cache, by teacher forcing."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kvtide._eval.passages import Passage
+from kvtide.hf import TideCache
+from kvtide.hf._runner import Runner, stock_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Protocol:
+    """How a passage is fed: in `chunk`s, then its last `scored` tokens and questions in `step`s."""
+
+    chunk: int
+    scored: int
+    step: int
+    free_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """What one cache made of one passage.
+
+    Attributes:
+        log_probs: [scored, vocabulary].
+        recalled: For each fact, whether every token of its code was the model's first choice.
+        free_run: The greedy continuation of the context, as far as it agrees with the reference.
+        peak_bytes: Everything that the cache held; for the stock cache, its context at 16 bits.
+    """
+
+    log_probs: torch.Tensor
+    recalled: list[bool]
+    free_run: list[int]
+    peak_bytes: int
+
+
+def _logits(runner: Runner, cache: Any, tokens: Sequence[int], step: int) -> torch.Tensor:
+    parts = [tokens[start : start + step] for start in range(0, len(tokens), step)]
+    return torch.cat([runner.step(cache, part, keep=len(part)) for part in parts])
+
+
+def _free_run(
+    runner: Runner, cache: Any, logits: torch.Tensor, count: int, reference: Trial | None
+) -> list[int]:
+    tokens: list[int] = []
+    while len(tokens) < count:
+        if tokens:
+            logits = runner.step(cache, tokens[-1:])[0]
+        token = int(logits.argmax())
+        if reference is not None and token != reference.free_run[len(tokens)]:
+            break
+        tokens.append(token)
+    return tokens
+
+
+def play(
+    runner: Runner,
+    cache: Any,
+    passage: Passage,
+    protocol: Protocol,
+    reference: Trial | None,
+    advance: Callable[[int], None],
+) -> Trial:
+    """`advance` is told of the context's tokens as they are read."""
+    runner.read(cache, passage.context[: -protocol.scored], protocol.chunk, advance)
+    logits = _logits(runner, cache, passage.context[-protocol.scored :], protocol.step)
+    dense_bytes = stock_bytes(cache)
+    free_run = _free_run(runner, copy.deepcopy(cache), logits[-1], protocol.free_tokens, reference)
+    recalled = []
+    if passage.questions:
+        chosen = _logits(runner, cache, passage.questions, protocol.step).argmax(-1).tolist()
+        recalled = [
+            all(chosen[i - 1] == passage.questions[i] for i in answer) for answer in passage.answers
+        ]
+    advance(protocol.scored)
+    peak_bytes = cache.stats().peak_bytes if isinstance(cache, TideCache) else dense_bytes
+    return Trial(logits.log_softmax(-1), recalled, free_run, peak_bytes)

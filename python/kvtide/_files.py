@@ -1,0 +1,25 @@
+"""Writes the files that users ask for."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def check_writable(path: Path) -> None:
+    """Raises now what would otherwise come only after a long run."""
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a folder; give a file name")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: its folder is missing or read-only")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write, which becomes `path` only if the block succeeds."""
+    partial = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,130 @@
+"""A cache's options, and their translation for the C++ library, which checks their values."""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from kvtide import _core
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One attention layer.
+
+    Attributes:
+        value_dim: The size of a value. By default `head_dim`.
+        scale: Multiplies the logits. By default 1 / sqrt(head_dim).
+        soft_cap: Logits become soft_cap * tanh(logit / soft_cap).
+        sliding_window: A query sees this many tokens, itself included.
+        sink_logits: A learned logit for each query head, which joins the softmax and has no value.
+        rope_frequencies: The keys' RoPE, in radians a position: n frequencies turn channels i and
+            i + n together. Only the int2 format uses it.
+    """
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int | None = None
+    scale: float | None = None
+    soft_cap: float | None = None
+    sliding_window: int | None = None
+    sink_logits: Sequence[float] | None = None
+    rope_frequencies: Sequence[float] | None = None
+
+
+class Options(TypedDict, total=False):
+    """What every kind of cache takes besides its shape and budget. None means the default."""
+
+    max_tokens: int | None
+    policy: str | None
+    hot_dtype: str | None
+    sink_tokens: int | None
+    recent_tokens: int | None
+    kv_types: str | Sequence[str] | None
+    threads: int | None
+    kernels: str | None
+
+
+_POOL_OPTIONS = ("threads", "kernels")
+_LAYER_OPTIONS = tuple(field.name for field in dataclasses.fields(Layer))
+_REQUIRED_LAYER_OPTIONS = _LAYER_OPTIONS[:3]
+_MAX_LAYERS = 1024
+_EXPECTED = {
+    "policy": "a name",
+    "kernels": "a name",
+    "budget": 'a number of bytes, or text like "64MiB" or "10%"',
+    "kv_types": 'text like "tide8/tide4"',
+    "scale": "a number",
+    "soft_cap": "a number",
+    "sink_logits": "a list of numbers",
+    "rope_frequencies": "a list of numbers",
+}
+
+
+def check_names(options: Mapping[str, Any], also: Sequence[str] = ()) -> None:
+    known = ["budget", *also, *Options.__annotations__]
+    for name in options:
+        if name not in known:
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(known)}")
+
+
+def _assign(target: object, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if value is None:
+            continue
+        try:
+            setattr(target, name, value.tolist() if hasattr(value, "tolist") else value)
+        except TypeError:
+            expected = _EXPECTED.get(name, "a whole number below 2**31")
+            raise TypeError(f"{name} is {value!r}, but must be {expected}") from None
+
+
+def _layers(layers: int | Sequence[Layer], shape: Mapping[str, Any]) -> Sequence[Layer]:
+    if isinstance(layers, numbers.Integral):
+        if not 1 <= int(layers) <= _MAX_LAYERS:
+            raise ValueError(f"layers is {layers}, but must be from 1 to {_MAX_LAYERS}")
+        if missing := [name for name in _REQUIRED_LAYER_OPTIONS if shape.get(name) is None]:
+            raise TypeError(f"with a number of layers, also give {', '.join(missing)}")
+        return [Layer(**shape)] * int(layers)
+    if not isinstance(layers, Sequence) or not all(isinstance(one, Layer) for one in layers):
+        raise TypeError(f"layers is {layers!r}, but must be a count or a list of kvtide.Layer")
+    if shape:
+        raise TypeError(f"with a list of layers, set {', '.join(shape)} in each kvtide.Layer")
+    return layers
+
+
+def _hot_dtype(name: object) -> _core.DType:
+    long_names = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+    short = str(name).lower().removeprefix("torch.")
+    try:
+        return _core.DType[long_names.get(short, short)]
+    except KeyError:
+        raise ValueError(f"hot_dtype is {name!r}, but must be f16, bf16 or f32") from None
+
+
+def translate(
+    layers: int | Sequence[Layer], budget: str | int, options: Mapping[str, Any]
+) -> tuple[_core.CacheOptions, _core.PoolOptions]:
+    """Sorts keyword options into those of the layers, the cache and the pool."""
+    check_names(options, also=["layers", *_LAYER_OPTIONS])
+    given = {name: value for name, value in options.items() if value is not None}
+    shape = {name: given.pop(name) for name in _LAYER_OPTIONS if name in given}
+    pool = _core.PoolOptions()
+    _assign(pool, {name: given.pop(name, None) for name in _POOL_OPTIONS})
+
+    if isinstance(budget, float) and 0 < budget < 1:
+        raise ValueError(f'budget is {budget} bytes; for a share, write "{100 * budget:g}%"')
+    given["budget"] = str(budget) if isinstance(budget, numbers.Real) else budget
+    if "hot_dtype" in given:
+        given["hot_dtype"] = _hot_dtype(given["hot_dtype"])
+    if isinstance(given.get("kv_types"), list | tuple):
+        given["kv_types"] = ",".join(map(str, given["kv_types"]))
+    cache = _core.CacheOptions()
+    _assign(cache, given)
+    translated = []
+    for layer in _layers(layers, shape):
+        translated.append(_core.LayerOptions())
+        _assign(translated[-1], vars(layer))
+    cache.layers = translated
+    return cache, pool

@@ -1,0 +1,70 @@
+"""What a cache tells about itself."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats(Mapping[str, int]):
+    """The counters of one sequence, as attributes or as a mapping.
+
+    Windows are counted for each layer and KV head. `used_bytes` is the sum of the hot, warm and
+    overhead bytes. `scratch_bytes` is working memory outside the budget. Truncation reaches back
+    to `sealed_tokens`.
+    """
+
+    tokens_seen: int
+    sealed_tokens: int
+    budget_bytes: int
+    used_bytes: int
+    peak_bytes: int
+    hot_bytes: int
+    warm_bytes: int
+    overhead_bytes: int
+    scratch_bytes: int
+    hot_windows: int
+    warm_windows: int
+    cold_windows: int
+    demotions: int
+    promotions: int
+
+    def __getitem__(self, name: str) -> int:
+        value: int = vars(self)[name]
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class TierSpan:
+    """The positions [start, end) of a KV head: its sinks, a living window, or deleted windows.
+
+    Attributes:
+        tier: "hot", "warm" or "cold".
+        key_type: The keys' format; empty if cold. Likewise `value_type`.
+        score: The attention that a living window has drawn, over all queries so far and the query
+            heads of its group.
+    """
+
+    start: int
+    end: int
+    tier: str
+    key_type: str
+    value_type: str
+    score: float
+
+
+class KeptRows(NamedTuple):
+    """The kept tokens of one KV head, dequantized."""
+
+    positions: NDArray[np.int64]  # [rows], ascending
+    keys: NDArray[np.float32]  # [rows, head_dim]
+    values: NDArray[np.float32]  # [rows, value_dim]

@@ -1,0 +1,9 @@
+"""kvtide as a drop-in cache for transformers."""
+
+from kvtide._extras import require as _require
+
+_require("hf", "torch", "transformers")
+
+from kvtide.hf._cache import TideCache  # noqa: E402
+
+__all__ = ["TideCache"]

@@ -1,0 +1,121 @@
+"""A padded batch, held as one cache for each row."""
+
+import bisect
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from kvtide._cache import Cache, attend_batch, readable
+
+
+@dataclasses.dataclass
+class Row:
+    cache: Cache
+    padding: list[int]  # The columns that never reached the cache, ascending.
+
+    def tokens_before(self, column: int) -> int:
+        return column - bisect.bisect_left(self.padding, column)
+
+
+class Batch:
+    """The rows of a batch. Columns count padding; positions in a row's cache do not."""
+
+    def __init__(self, first: Cache, layers: int) -> None:
+        self.rows = [Row(first, [])]
+        self.columns = [0] * layers  # Seen by each layer.
+        self.can_roll_back = True  # False if the model has other state, which has moved on.
+        self._within_step = False
+
+    def attend(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        real: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Takes [batch, heads, tokens, dim]; gives [batch, tokens, heads, dim], zero at padding.
+
+        If it fails, the whole step is undone where truncation reaches that far.
+        """
+        column = self.columns[layer]
+        if layer == 0:
+            self._begin_step(q.shape[0], column, real)
+        try:
+            output = self._attend_rows(layer, q, k, v, real)
+        except (ValueError, MemoryError):
+            with contextlib.suppress(ValueError):
+                self.truncate(column)
+                self._within_step = not self.can_roll_back
+            raise
+        self.columns[layer] += q.shape[2]
+        self._within_step = layer + 1 < len(self.columns)
+        return output
+
+    def _begin_step(self, size: int, column: int, real: torch.Tensor | None) -> None:
+        if self._within_step:
+            raise RuntimeError("an earlier forward pass stopped half way; call reset()")
+        if size != len(self.rows):
+            if len(self.rows) != 1 and column > 0:
+                raise ValueError(
+                    f"the input has {size} rows, but the cache holds {len(self.rows)}; "
+                    "call reset() before a new batch"
+                )
+            self.select([0] * size)
+        if real is not None:
+            for row, flags in zip(self.rows, real, strict=True):
+                row.padding += (column + torch.nonzero(~flags)[:, 0]).tolist()
+        self._within_step = True
+
+    def _attend_rows(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        real: torch.Tensor | None,
+    ) -> torch.Tensor:
+        q, k, v = (readable(x).transpose(1, 2) for x in (q, k, v))
+        shape = (*q.shape[:3], v.shape[3])
+        caches = [row.cache for row in self.rows]
+        if real is None:
+            output = q.new_empty(shape)
+            attend_batch(layer, [(c, q[i], k[i], v[i], output[i]) for i, c in enumerate(caches)])
+            return output
+        packed = q.new_empty(int(real.sum()), *shape[2:])
+        counts = real.sum(1).tolist()
+        parts = [x.split(counts) for x in (q[real], k[real], v[real], packed)]
+        attend_batch(layer, list(zip(caches, *parts, strict=True)))
+        output = q.new_zeros(shape)
+        output[real] = packed
+        return output
+
+    def select(self, indices: Sequence[int]) -> None:
+        """Row i becomes the old row indices[i]. Only a row that is wanted twice is copied."""
+        if not indices or not all(0 <= index < len(self.rows) for index in indices):
+            raise ValueError(f"cannot select rows {indices} of a batch of {len(self.rows)}")
+        self.rows = [
+            self.rows[index] if indices.index(index) == i else copy.deepcopy(self.rows[index])
+            for i, index in enumerate(indices)
+        ]
+
+    def truncate(self, column: int) -> None:
+        """Forgets the columns from `column` on, in every row or in none."""
+
+        def slack(row: Row) -> int:
+            return row.tokens_before(column) - row.cache.stats().sealed_tokens
+
+        # A row that cannot reach so far goes first, and raises.
+        for row in sorted(self.rows, key=slack):
+            row.cache.truncate(row.tokens_before(column))
+            del row.padding[bisect.bisect_left(row.padding, column) :]
+        self.columns = [column] * len(self.columns)
+
+    def reset(self) -> None:
+        self.rows = [Row(self.rows[0].cache, [])]
+        self.rows[0].cache.reset()
+        self.columns = [0] * len(self.columns)
+        self._within_step = False
