@@ -261,7 +261,7 @@ bool PageStore::RestoreKeptCodes(const Move& move) {
 }
 
 void PageStore::Apply(std::span<const Move> moves) {
-  if (moves.empty()) return;
+  if (moves.empty()) return Settle();
   std::vector<Move> recodings;
   std::vector<HeadTable*> shortened;
   for (const Move& move : moves) {

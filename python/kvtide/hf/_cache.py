@@ -1,5 +1,6 @@
 """The transformers cache."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from kvtide._cache import Cache
 from kvtide._options import Options, check_names
 from kvtide._reports import Stats
 from kvtide.hf._batch import Batch
-from kvtide.hf._hooks import AttendingLayer, Mask
+from kvtide.hf._hooks import AttendingLayer, Handover, Mask
 from kvtide.hf._probe import cache_layers, probe
 
 
 class _TideLayer(AttendingLayer):
-    def __init__(self, batch: Batch, index: int) -> None:
-        super().__init__()
+    def __init__(self, batch: Batch, handover: Handover, index: int) -> None:
+        super().__init__(handover)
         self._batch = batch
         self._index = index  # Among the layers that have a KV cache.
 
@@ -61,7 +62,7 @@ class TideCache(transformers.Cache):
         }
         given = {name: value for name, value in options.items() if value is not None}
         self._batch = Batch(Cache(shapes, budget=budget, **(defaults | given)), len(shapes))
-        super().__init__(layers=cache_layers(model.config, lambda n: _TideLayer(self._batch, n)))
+        super().__init__(layers=cache_layers(model.config, partial(_TideLayer, self._batch)))
         self._batch.can_roll_back = not self._other_layers()
 
     @property

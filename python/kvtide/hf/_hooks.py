@@ -36,6 +36,13 @@ class Mask:
     sliding_window: int | None
 
 
+@dataclasses.dataclass
+class Handover:
+    """Shared by the layers of a cache, to notice a model that attends in some other way."""
+
+    awaits_attention: bool = False
+
+
 class AttendingLayer(CacheLayerMixin, abc.ABC):
     """A cache layer that keeps no tensors, and is called to attend after each update."""
 
@@ -43,9 +50,9 @@ class AttendingLayer(CacheLayerMixin, abc.ABC):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self) -> None:
+    def __init__(self, handover: Handover) -> None:
         super().__init__()
-        self.awaits_attention = False
+        self.handover = handover
 
     @abc.abstractmethod
     def get_seq_length(self) -> int:
@@ -60,13 +67,13 @@ class AttendingLayer(CacheLayerMixin, abc.ABC):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.awaits_attention:
+        if self.handover.awaits_attention:
             raise RuntimeError(
-                "the model cached keys but did not attend through kvtide, so its output was "
-                "wrong; use a TideCache only with the model that it was made for, and do not "
+                "the model cached keys but did not attend through kvtide, so its output would "
+                "be wrong; use a TideCache only with the model that it was made for, and do not "
                 "change that model's attention implementation afterwards"
             )
-        self.awaits_attention = True
+        self.handover.awaits_attention = True
         setattr(key_states, _TAG, self)
         return key_states, value_states
 
@@ -77,7 +84,7 @@ class AttendingLayer(CacheLayerMixin, abc.ABC):
         return _TaggedLength(self.get_seq_length() + query_length), 0
 
     def reset(self) -> None:
-        self.awaits_attention = False
+        self.handover.awaits_attention = False
 
     def get_max_length(self) -> int:
         return -1
@@ -94,7 +101,7 @@ def _attention(
 ) -> Any:
     layer = getattr(key, _TAG, None)
     if layer is not None:
-        layer.awaits_attention = False
+        layer.handover.awaits_attention = False
         return layer.attend(query, key, value, attention_mask, **kwargs), None
     if isinstance(attention_mask, Mask):
         raise ValueError("it changes its keys after caching them, as latent attention does")

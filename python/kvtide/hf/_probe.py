@@ -15,16 +15,16 @@ from transformers import DynamicCache
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 from kvtide._options import Layer
-from kvtide.hf._hooks import AttendingLayer, Mask, cache_keyword, select_attention
+from kvtide.hf._hooks import AttendingLayer, Handover, Mask, cache_keyword, select_attention
 
 
-def cache_layers(config: Any, make: Callable[[int], AttendingLayer]) -> list[Any]:
-    """The stock cache's layers, with the n-th that holds keys and values replaced by make(n)."""
+def cache_layers(config: Any, make: Callable[[Handover, int], AttendingLayer]) -> list[Any]:
+    """The stock cache's layers, with those that hold keys and values numbered and replaced."""
     layers = DynamicCache(config=config).layers
-    count = 0
+    handover, count = Handover(), 0
     for index, layer in enumerate(layers):
         if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-            layers[index] = make(count)
+            layers[index] = make(handover, count)
             count += 1
         elif isinstance(layer, CacheLayerMixin):
             raise ValueError(f"its layer {index} needs a {type(layer).__name__}")
@@ -32,8 +32,8 @@ def cache_layers(config: Any, make: Callable[[int], AttendingLayer]) -> list[Any
 
 
 class ProbeLayer(AttendingLayer):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, handover: Handover) -> None:
+        super().__init__(handover)
         self.shape: Layer | None = None
         self.dtype = torch.float32
 
@@ -86,7 +86,7 @@ def _run_probe(model: Any) -> tuple[list[Layer], torch.dtype]:
         raise ValueError("it uses latent attention")
     if getattr(config, "attention_chunk_size", None):
         raise ValueError("it uses chunked attention")
-    layers = cache_layers(model.config, lambda _: ProbeLayer())
+    layers = cache_layers(model.config, lambda handover, _: ProbeLayer(handover))
     select_attention(model)
     if not model.config._attn_implementation.startswith("kvtide_"):
         raise ValueError("its attention function cannot be replaced")
