@@ -82,7 +82,7 @@ class Batch:
         shape = (*q.shape[:3], v.shape[3])
         caches = [row.cache for row in self.rows]
         if real is None:
-            output = q.new_empty(shape)
+            output: torch.Tensor = q.new_empty(shape)
             attend_batch(layer, [(c, q[i], k[i], v[i], output[i]) for i, c in enumerate(caches)])
             return output
         packed = q.new_empty(int(real.sum()), *shape[2:])
