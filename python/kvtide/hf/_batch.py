@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 
@@ -78,11 +79,11 @@ class Batch:
         v: torch.Tensor,
         real: torch.Tensor | None,
     ) -> torch.Tensor:
-        q, k, v = (readable(x).transpose(1, 2) for x in (q, k, v))
+        q, k, v = (cast(torch.Tensor, readable(x)).transpose(1, 2) for x in (q, k, v))
         shape = (*q.shape[:3], v.shape[3])
         caches = [row.cache for row in self.rows]
         if real is None:
-            output: torch.Tensor = q.new_empty(shape)
+            output = q.new_empty(shape)
             attend_batch(layer, [(c, q[i], k[i], v[i], output[i]) for i, c in enumerate(caches)])
             return output
         packed = q.new_empty(int(real.sum()), *shape[2:])
