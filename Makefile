@@ -5,6 +5,8 @@ VENV ?= .venv
 JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# A dependency's plugin may be missing from the release that the oldest transformers takes.
+PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
 OLDEST_TRANSFORMERS := 5.17.0
 
 BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv
@@ -30,8 +32,8 @@ test-sanitize: $(VENV)/.dev
 	ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
 
 test-python: install $(VENV)/.dev $(VENV)/oldest/.done
-	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/python -m pytest -q tests/python/test_hf*.py
-	$(BIN)/python -m pytest -q
+	PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) tests/python/test_hf*.py
+	$(PYTEST)
 
 lint: build
 	clang-format --dry-run --Werror $(CXX_FILES)
