@@ -17,10 +17,10 @@
 // compiler flag, the linker could pick this file's AVX2 copy of an inline
 // library function for callers on any processor.
 #if defined(__clang__)
-#define KVTIDE_BEGIN_AVX2                                                 \
-  _Pragma(                                                                \
-      "clang attribute push(__attribute__((target(\"avx2,fma,f16c\"))), " \
-      "apply_to = function)")
+#define KVTIDE_PRAGMA(...) _Pragma(#__VA_ARGS__)
+#define KVTIDE_BEGIN_AVX2                                                      \
+  KVTIDE_PRAGMA(clang attribute push(__attribute__((target("avx2,fma,f16c"))), \
+                                     apply_to = function))
 #define KVTIDE_END_AVX2 _Pragma("clang attribute pop")
 #else
 #define KVTIDE_BEGIN_AVX2 \
