@@ -1,10 +1,14 @@
 cmake_minimum_required(VERSION 3.22)
-project(kvtide LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(kvtide VERSION ${version} LANGUAGES CXX)
 
+option(KVTIDE_REPLAY "Build kvtide-replay" ${PROJECT_IS_TOP_LEVEL})
 option(KVTIDE_TESTS "Build the tests" OFF)
 option(KVTIDE_BENCH "Build the benchmarks" OFF)
 option(KVTIDE_PYTHON "Build the Python extension" OFF)
 option(KVTIDE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(KVTIDE_FUZZ "Link the fuzzers with libFuzzer; needs clang" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,11 +19,15 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-add_compile_options(-Wall -Wextra -Wold-style-cast -Wno-missing-field-initializers -fno-math-errno)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-math-errno)
 if(KVTIDE_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=address,undefined)
+endif()
+
+if(KVTIDE_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 find_package(Threads REQUIRED)
@@ -39,6 +47,18 @@ target_link_libraries(kvtide_base INTERFACE
 add_subdirectory(kernels)
 add_subdirectory(eviction)
 add_subdirectory(cachemgr)
+if(KVTIDE_REPLAY)
+  foreach(package Protobuf OpenSSL nlohmann_json CLI11)
+    find_package(${package} QUIET)
+    if(NOT ${package}_FOUND)
+      message(FATAL_ERROR
+        "kvtide-replay needs ${package}. On Debian or Ubuntu: apt-get install libprotobuf-dev "
+        "protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev")
+    endif()
+  endforeach()
+  add_subdirectory(proto)
+  add_subdirectory(replay)
+endif()
 if(KVTIDE_PYTHON)
   add_subdirectory(python)
 endif()

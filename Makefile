@@ -9,16 +9,23 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
 OLDEST_TRANSFORMERS := 5.17.0
 
-BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv
+BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
+  libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev libbenchmark-dev clang-format clang-tidy
-CXX_FOLDERS := kernels eviction cachemgr python tests bench
+FUZZ_SECONDS ?= 120
+CXX_FOLDERS := base kernels eviction cachemgr replay python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-cpp test-sanitize test-python lint format bench install build clean
+.PHONY: demo test test-cpp test-sanitize test-python fuzz lint format bench install build clean
 .NOTPARALLEL:
 
 demo: install
 	@$(BIN)/python examples/demo.py
+	@printf '\nNow the same document as a trace, replayed with no model loaded.\n'
+	@$(BIN)/kvtide record HuggingFaceTB/SmolLM2-135M-Instruct examples/handbook.txt \
+	  --layers 2,7,12,17,22,27 -o build/handbook.safetensors
+	@$(BIN)/kvtide replay build/handbook.safetensors --budget 10% --html build/handbook.html
+	@printf '\nThe same as a page: build/handbook.html\n'
 
 test: lint test-cpp test-sanitize test-python
 
@@ -32,8 +39,21 @@ test-sanitize: $(VENV)/.dev
 	ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
 
 test-python: install $(VENV)/.dev $(VENV)/oldest/.done
+	@scripts/install-system chromium || echo "With no Chromium, the page's tests will be skipped"
 	PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) tests/python/test_hf*.py
 	$(PYTEST)
+
+# What it finds lands in testdata/fuzz, where test-cpp reruns it.
+fuzz: $(VENV)/.dev
+	@scripts/install-system clang libclang-rt-dev
+	cmake -B build/fuzz -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_FUZZ=ON \
+	  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
+	cmake --build build/fuzz -j $(JOBS) --target trace_fuzzer contract_fuzzer
+	set -e; for reader in trace contract; do \
+	  mkdir -p build/fuzz/$$reader; \
+	  build/fuzz/tests/fuzz/$${reader}_fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 \
+	    -artifact_prefix=testdata/fuzz/$$reader/ build/fuzz/$$reader testdata/fuzz/$$reader; \
+	done
 
 lint: build
 	clang-format --dry-run --Werror $(CXX_FILES)

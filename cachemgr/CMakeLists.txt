@@ -8,6 +8,7 @@ add_library(kvtide_cachemgr STATIC
   internal/page_store.cc
   internal/pool_state.cc
   internal/sequence.cc
+  options.cc
   pool.cc
   size.cc)
 target_link_libraries(kvtide_cachemgr

@@ -5,12 +5,12 @@
 #include <utility>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/inspect.h"
 #include "cachemgr/internal/layout.h"
 #include "cachemgr/internal/pool_state.h"
 #include "cachemgr/internal/sequence.h"
-#include "cachemgr/internal/status_macros.h"
 
 namespace kvtide {
 
@@ -105,6 +105,11 @@ int64_t Cache::tokens_seen() const {
 const CacheOptions& Cache::options() const {
   const auto lock = pool_.state_->Lock();
   return sequence_->layout().options;
+}
+
+int Cache::window_tokens() const {
+  const auto lock = pool_.state_->Lock();
+  return sequence_->layout().geometry.window_tokens;
 }
 
 }  // namespace kvtide

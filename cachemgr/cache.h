@@ -25,7 +25,7 @@ class Sequence;
 // same kernels, equal calls give equal bits, whatever the threads or the batch.
 class Cache {
  public:
-  // A cache with a pool of its own.
+  // A cache with a pool of its own. A budget under the minimum is kOutOfRange.
   static absl::StatusOr<Cache> Create(const CacheOptions& options);
   // A cache in `pool`, which it keeps alive.
   static absl::StatusOr<Cache> Create(const CacheOptions& options,
@@ -67,6 +67,7 @@ class Cache {
 
   // The options, with the defaults filled in.
   const CacheOptions& options() const;
+  int window_tokens() const;  // The policy's. Windows begin after the sinks.
   const Pool& pool() const { return pool_; }
 
  private:

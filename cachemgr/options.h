@@ -6,9 +6,22 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "kernels/tokens.h"
 
 namespace kvtide {
+
+inline constexpr int kMaxLayers = 1024;
+// Of a query, key or value: within it, no sum of squares overflows a float.
+inline constexpr float kMaxMagnitude = 1e12F;
+
+// "f16", "bf16" or "f32".
+std::string DTypeName(DType dtype);
+// Also reads "float16" and the like, in any letter case. `field` names the
+// option in errors.
+absl::StatusOr<DType> DTypeNamed(absl::string_view field,
+                                 absl::string_view name);
 
 // One attention layer.
 struct LayerOptions {

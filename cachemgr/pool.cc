@@ -1,24 +1,23 @@
 #include "cachemgr/pool.h"
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "cachemgr/cache.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/pool_state.h"
 #include "cachemgr/internal/sequence.h"
-#include "cachemgr/internal/status_macros.h"
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/thread_pool.h"
 #include "kernels/isa.h"
 
 namespace kvtide {
@@ -41,10 +40,7 @@ absl::StatusOr<Pool> Pool::Create(const PoolOptions& options) {
   KVTIDE_RETURN_IF_ERROR(internal::CheckPoolOptions(options));
   KVTIDE_ASSIGN_OR_RETURN(const kernels::Isa* isa, ChooseIsa(options.kernels));
   const int threads =
-      options.threads > 0
-          ? options.threads
-          : std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1,
-                       8);
+      options.threads > 0 ? options.threads : kernels::DefaultThreads();
   return Pool(std::make_shared<internal::PoolState>(
       options, std::make_unique<kernels::CpuBackend>(*isa, threads)));
 }

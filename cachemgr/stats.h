@@ -30,6 +30,7 @@ struct CacheStats {
   int64_t cold_windows = 0;
   int64_t demotions = 0;  // Moves to a warm rung.
   int64_t promotions = 0;
+  int64_t promoted_bytes = 0;  // The warm pages that they read.
 };
 
 // The positions [start, end) of one KV head: its sinks, a living window, or a
@@ -43,6 +44,7 @@ struct TierSpan {
   // The attention that a living window has drawn, summed over the queries so
   // far and the query heads of its group.
   float score = 0;
+  int64_t bytes = 0;  // Of its pages.
 };
 
 // The kept tokens of one KV head, dequantized.

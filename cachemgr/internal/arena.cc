@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "cachemgr/internal/status_macros.h"
+#include "base/status_macros.h"
 #include "cachemgr/size.h"
 #include "kernels/page.h"
 

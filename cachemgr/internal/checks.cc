@@ -7,18 +7,16 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "cachemgr/internal/status_macros.h"
+#include "base/status_macros.h"
 #include "kernels/half.h"
 #include "kernels/page.h"
 
 namespace kvtide::internal {
 namespace {
 
-constexpr int kMaxLayers = 1024;
 constexpr int kMaxHeads = 1024;
 constexpr int kMaxHotTokens = 1 << 20;
-// Within these, no logit or sum of squares overflows a float.
-constexpr float kMaxElement = 1e12F;
+// Within this and kMaxMagnitude, no logit overflows a float.
 constexpr float kMaxFactor = 1e6F;
 
 absl::Status CheckFloat(absl::string_view field, float value, float least,
@@ -66,7 +64,7 @@ absl::Status CheckLayerOptions(const LayerOptions& layer) {
                      layer.query_heads, " query heads"));
   }
   KVTIDE_RETURN_IF_ERROR(
-      CheckFloats("sink_logits", layer.sink_logits, kMaxElement));
+      CheckFloats("sink_logits", layer.sink_logits, kMaxMagnitude));
   KVTIDE_RETURN_IF_ERROR(CheckRange("the number of rope_frequencies",
                                     std::ssize(layer.rope_frequencies), 0,
                                     layer.head_dim / 2));
@@ -106,9 +104,9 @@ absl::Status CheckMagnitude(absl::string_view field, int layer, float magnitude,
     return error(std::isnan(magnitude) ? "NaN" : "infinity",
                  ", but must be finite; look for an overflow in the model");
   }
-  if (magnitude > kMaxElement) {
+  if (magnitude > kMaxMagnitude) {
     return error("a magnitude of ", magnitude, ", but the limit is ",
-                 kMaxElement);
+                 kMaxMagnitude);
   }
   if (magnitude > kernels::kMaxF16 && !f16_remedy.empty()) {
     return error("a magnitude of ", magnitude, ", but f16 ends at 65504; ",

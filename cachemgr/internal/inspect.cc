@@ -24,7 +24,8 @@ TierSpan LivingSpan(const Storage& storage, int64_t start, int64_t end,
           storage.hot() ? Tier::kHot : Tier::kWarm,
           std::string(kernels::FormatName(storage.format(Role::kKeys))),
           std::string(kernels::FormatName(storage.format(Role::kValues))),
-          score};
+          score,
+          storage.total_bytes()};
 }
 
 kernels::Page FloatPage(std::vector<float>& rows, size_t row, int dim) {
@@ -47,7 +48,8 @@ CacheStats CollectStats(const PageStore& pages, const PoolState& pool) {
                                        kStagingBytes +
                                        table.peak_windows * kListBytesPerWindow,
                       .demotions = table.demotions,
-                      .promotions = table.promotions};
+                      .promotions = table.promotions,
+                      .promoted_bytes = table.promoted_bytes};
   for (size_t l = 0; l < table.layers.size(); ++l) {
     const LayerLayout& layer = layout.layers[l];
     for (const HeadTable& head : table.layers[l].heads) {
@@ -75,7 +77,10 @@ std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head) {
   const LayerTable& table = pages.table().layers[layer];
   std::vector<TierSpan> spans;
   int64_t covered = std::min<int64_t>(geometry.sink_tokens, table.tokens);
-  if (covered > 0) spans.push_back(LivingSpan(formats.sinks, 0, covered, 0));
+  if (covered > 0) {
+    spans.push_back(LivingSpan(formats.sinks, 0, covered, 0));
+    spans.back().bytes *= pages.layout().sink_pages();
+  }
   for (const eviction::Window& window : table.heads[head].windows) {
     const int64_t start = geometry.Start(window.index);
     if (covered < start) spans.push_back({covered, start, Tier::kCold});

@@ -14,9 +14,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "base/status_macros.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/page_table.h"
-#include "cachemgr/internal/status_macros.h"
 #include "cachemgr/size.h"
 #include "kernels/format.h"
 
@@ -197,12 +197,11 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
   KVTIDE_RETURN_IF_ERROR(PlanSlabs(*layout, extent_bytes));
   PriceLayers(*layout);
   if (layout->budget_bytes < layout->minimum_bytes) {
-    return absl::InvalidArgumentError(absl::StrCat(
+    return absl::OutOfRangeError(absl::StrCat(
         "budget is ", FormatBytes(layout->budget_bytes),
-        ", but the sinks and "
-        "recent tokens of ",
-        layout->layers.size(), " layers need a minimum of ",
-        layout->minimum_bytes, " bytes (", FormatBytes(layout->minimum_bytes),
+        ", but the sinks and recent tokens of ", layout->layers.size(),
+        " layers need a minimum of ", layout->minimum_bytes, " bytes (",
+        FormatBytes(layout->minimum_bytes),
         "); raise budget or lower recent_tokens"));
   }
   return layout;

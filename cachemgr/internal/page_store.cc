@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "cachemgr/internal/pins.h"
-#include "cachemgr/internal/status_macros.h"
 
 namespace kvtide::internal {
 namespace {
@@ -229,6 +229,9 @@ void PageStore::SetRung(const Move& move) {
   if (move.rung != kCold) {
     table_.window_bytes += layer.rung_bytes[move.rung];
     ++(move.rung < rung ? table_.promotions : table_.demotions);
+    if (move.rung < rung) {
+      table_.promoted_bytes += layer.rungs[rung].total_bytes();
+    }
   }
   rung = move.rung;
 }

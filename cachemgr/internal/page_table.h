@@ -96,6 +96,7 @@ struct PageTable {
   int64_t peak_windows = 0;  // Listed at once, the caller's included.
   int64_t demotions = 0;
   int64_t promotions = 0;
+  int64_t promoted_bytes = 0;
 };
 
 }  // namespace kvtide::internal

@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
 #include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/pins.h"
-#include "cachemgr/internal/status_macros.h"
 
 namespace kvtide::internal {
 namespace {

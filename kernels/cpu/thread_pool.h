@@ -1,6 +1,7 @@
 #ifndef KVTIDE_KERNELS_CPU_THREAD_POOL_H_
 #define KVTIDE_KERNELS_CPU_THREAD_POOL_H_
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -11,6 +12,11 @@
 #include "absl/functional/function_ref.h"
 
 namespace kvtide::kernels {
+
+// One for each processor, and at most 8.
+inline int DefaultThreads() {
+  return std::clamp<int>(std::thread::hardware_concurrency(), 1, 8);
+}
 
 // Runs loops on the calling thread and on workers. The workers start at the
 // first loop that is worth sharing, and sleep between loops: they share their

@@ -67,10 +67,6 @@ void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch) {
 }
 
 void BindOptions(nb::module_& m) {
-  nb::enum_<DType>(m, "DType")
-      .value("f16", DType::kF16)
-      .value("bf16", DType::kBF16)
-      .value("f32", DType::kF32);
   nb::class_<LayerOptions>(m, "LayerOptions")
       .def(nb::init())
       .def_rw("query_heads", &LayerOptions::query_heads)
@@ -88,7 +84,12 @@ void BindOptions(nb::module_& m) {
       .def_rw("budget", &CacheOptions::budget)
       .def_rw("max_tokens", &CacheOptions::max_tokens)
       .def_rw("policy", &CacheOptions::policy)
-      .def_rw("hot_dtype", &CacheOptions::hot_dtype)
+      .def_prop_rw(
+          "hot_dtype",
+          [](const CacheOptions& o) { return DTypeName(o.hot_dtype); },
+          [](CacheOptions& o, const std::string& name) {
+            o.hot_dtype = Unwrap(DTypeNamed("hot_dtype", name));
+          })
       .def_rw("sink_tokens", &CacheOptions::sink_tokens)
       .def_rw("recent_tokens", &CacheOptions::recent_tokens)
       .def_rw("kv_types", &CacheOptions::kv_types);
@@ -109,7 +110,8 @@ void BindReports(nb::module_& m) {
       .def_ro("tier", &TierSpan::tier)
       .def_ro("key_type", &TierSpan::key_type)
       .def_ro("value_type", &TierSpan::value_type)
-      .def_ro("score", &TierSpan::score);
+      .def_ro("score", &TierSpan::score)
+      .def_ro("bytes", &TierSpan::bytes);
   nb::class_<CacheStats>(m, "CacheStats")
       .def_ro("tokens_seen", &CacheStats::tokens_seen)
       .def_ro("sealed_tokens", &CacheStats::sealed_tokens)
@@ -124,7 +126,8 @@ void BindReports(nb::module_& m) {
       .def_ro("warm_windows", &CacheStats::warm_windows)
       .def_ro("cold_windows", &CacheStats::cold_windows)
       .def_ro("demotions", &CacheStats::demotions)
-      .def_ro("promotions", &CacheStats::promotions);
+      .def_ro("promotions", &CacheStats::promotions)
+      .def_ro("promoted_bytes", &CacheStats::promoted_bytes);
 }
 
 void BindCache(nb::module_& m) {

@@ -100,7 +100,7 @@ class Cache:
         """For each KV head of the layer, spans in order that cover every position seen."""
         return [
             [
-                TierSpan(s.start, s.end, s.tier.name, s.key_type, s.value_type, s.score)
+                TierSpan(s.start, s.end, s.tier.name, s.key_type, s.value_type, s.score, s.bytes)
                 for s in self._native.tiers(layer, head)
             ]
             for head in range(self._layer(layer).kv_heads)

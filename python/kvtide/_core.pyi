@@ -7,11 +7,6 @@ from numpy.typing import NDArray
 
 class BudgetError(MemoryError): ...
 
-class DType(enum.Enum):
-    f16 = 0
-    bf16 = 1
-    f32 = 2
-
 class Tier(enum.Enum):
     hot = 0
     warm = 1
@@ -35,6 +30,7 @@ class TierSpan:
     key_type: str
     value_type: str
     score: float
+    bytes: int
 
 class Pool:
     @staticmethod

@@ -19,7 +19,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write, which becomes `path` only if the block succeeds."""
     partial = path.with_name(f".{path.stem}.{os.getpid()}{path.suffix}")
     try:
+        partial.touch()
+        usual_mode = partial.stat().st_mode  # Some writers make a file that only its owner reads.
         yield partial
+        partial.chmod(usual_mode)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -94,15 +94,6 @@ def _layers(layers: int | Sequence[Layer], shape: Mapping[str, Any]) -> Sequence
     return layers
 
 
-def _hot_dtype(name: object) -> _core.DType:
-    long_names = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
-    short = str(name).lower().removeprefix("torch.")
-    try:
-        return _core.DType[long_names.get(short, short)]
-    except KeyError:
-        raise ValueError(f"hot_dtype is {name!r}, but must be f16, bf16 or f32") from None
-
-
 def translate(
     layers: int | Sequence[Layer], budget: str | int, options: Mapping[str, Any]
 ) -> tuple[_core.CacheOptions, _core.PoolOptions]:
@@ -117,7 +108,7 @@ def translate(
         raise ValueError(f'budget is {budget} bytes; for a share, write "{100 * budget:g}%"')
     given["budget"] = str(budget) if isinstance(budget, numbers.Real) else budget
     if "hot_dtype" in given:
-        given["hot_dtype"] = _hot_dtype(given["hot_dtype"])
+        given["hot_dtype"] = str(given["hot_dtype"]).removeprefix("torch.")
     if isinstance(given.get("kv_types"), list | tuple):
         given["kv_types"] = ",".join(map(str, given["kv_types"]))
     cache = _core.CacheOptions()

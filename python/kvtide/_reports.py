@@ -31,6 +31,7 @@ class Stats(Mapping[str, int]):
     cold_windows: int
     demotions: int
     promotions: int
+    promoted_bytes: int
 
     def __getitem__(self, name: str) -> int:
         value: int = vars(self)[name]
@@ -52,6 +53,7 @@ class TierSpan:
         key_type: The keys' format; empty if cold. Likewise `value_type`.
         score: The attention that a living window has drawn, over all queries so far and the query
             heads of its group.
+        bytes: The size of its pages.
     """
 
     start: int
@@ -60,6 +62,7 @@ class TierSpan:
     key_type: str
     value_type: str
     score: float
+    bytes: int
 
 
 class KeptRows(NamedTuple):

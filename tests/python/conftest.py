@@ -1,13 +1,32 @@
+import json
+import subprocess
 from pathlib import Path
 
 import pytest
+import transformers
 
+from helpers import TESTDATA, TRAINED_MODEL, tiny_model
 from kvtide._cli.main import main
+from kvtide._cli.native import REPLAY
 
 
 @pytest.fixture(scope="session")
 def handbook():
     return Path(__file__).parents[2] / "examples" / "handbook.txt"
+
+
+@pytest.fixture(scope="session")
+def real_trace():
+    return TESTDATA / "trace-v1.safetensors"
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("a [red]modèl $x$")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TRAINED_MODEL)
+    tokenizer.save_pretrained(path)
+    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=4096).save_pretrained(path)
+    return path
 
 
 @pytest.fixture
@@ -20,5 +39,28 @@ def command(capfd):
         except SystemExit as stop:
             status = stop.code
         return (status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def native():
+    """Runs kvtide-replay to its end."""
+
+    def run(*arguments, **options):
+        line = [REPLAY, *map(str, arguments)]
+        return subprocess.run(line, capture_output=True, text=True, timeout=120, **options)
+
+    return run
+
+
+@pytest.fixture
+def replay(native):
+    """Gives the reports of a replay, which must succeed."""
+
+    def run(*arguments):
+        result = native(*arguments, "--json")
+        assert result.returncode == 0, result.stderr
+        return [json.loads(line) for line in result.stdout.splitlines()]
 
     return run

@@ -1,11 +1,14 @@
 """Tiny models with random weights, and short ways to drive them."""
 
+from pathlib import Path
+
 import torch
 import transformers
 
 from kvtide.hf._hooks import cache_keyword
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TESTDATA = Path(__file__).parents[2] / "testdata"
 VOCABULARY = 200
 
 _SHAPE = {

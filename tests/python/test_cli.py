@@ -6,19 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import transformers
 
-from helpers import TRAINED_MODEL, tiny_model
 from kvtide._text import read_text
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("a [red]modèl $x$")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TRAINED_MODEL)
-    tokenizer.save_pretrained(path)
-    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=4096).save_pretrained(path)
-    return path
 
 
 def test_generate_streams_then_shows_the_tiers(command, folder, handbook):

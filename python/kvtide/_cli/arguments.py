@@ -6,6 +6,8 @@ from collections.abc import Callable
 from kvtide._cache import Cache
 from kvtide._options import Options
 
+DTYPES = ["float32", "bfloat16", "float16"]
+
 
 def at_least(least: int) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
@@ -25,7 +27,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         default="float32",
-        choices=["float32", "bfloat16", "float16"],
+        choices=DTYPES,
         help="the type to run the model in (default: float32, the fastest on most CPUs)",
     )
     parser.add_argument(

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import kvtide
-from kvtide._cli import evaluate, generate
+from kvtide._cli import evaluate, generate, native, record
 
-_COMMANDS = (generate, evaluate)
+_COMMANDS = (generate, evaluate, record)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,13 +30,18 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    for name, purpose in native.COMMANDS.items():
+        commands.add_parser(name, help=purpose)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0, or with 2 and one line that names the cause."""
-    arguments = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
     try:
+        if argv and argv[0] in native.COMMANDS:
+            native.hand_over(argv)
+        arguments = _parser().parse_args(argv)
         arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:

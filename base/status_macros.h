@@ -1,7 +1,7 @@
 // Early returns on a Status, which the Abseil of Debian 12 lacks.
 
-#ifndef KVTIDE_CACHEMGR_INTERNAL_STATUS_MACROS_H_
-#define KVTIDE_CACHEMGR_INTERNAL_STATUS_MACROS_H_
+#ifndef KVTIDE_BASE_STATUS_MACROS_H_
+#define KVTIDE_BASE_STATUS_MACROS_H_
 
 #include <utility>
 
@@ -26,4 +26,4 @@
 #define KVTIDE_RESULT_NAME(line) KVTIDE_PASTE(kvtide_result_, line)
 #define KVTIDE_PASTE(a, b) a##b
 
-#endif  // KVTIDE_CACHEMGR_INTERNAL_STATUS_MACROS_H_
+#endif  // KVTIDE_BASE_STATUS_MACROS_H_

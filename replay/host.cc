@@ -1,0 +1,30 @@
+#include "replay/host.h"
+
+#include <sys/utsname.h>
+
+#include <fstream>
+#include <string>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+
+namespace kvtide::replay {
+
+std::string HostPlatform() {
+  utsname names = {};
+  uname(&names);
+  return absl::StrCat(names.sysname, " ", names.machine);
+}
+
+std::string HostProcessor() {
+  std::ifstream facts("/proc/cpuinfo");
+  for (std::string line; std::getline(facts, line);) {
+    if (!line.starts_with("model name")) continue;
+    line.erase(0, line.find(':') + 1);
+    absl::StripAsciiWhitespace(&line);
+    if (!line.empty()) return line;
+  }
+  return "CPU";
+}
+
+}  // namespace kvtide::replay

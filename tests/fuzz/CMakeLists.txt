@@ -1,0 +1,11 @@
+foreach(reader trace contract)
+  add_executable(${reader}_fuzzer ${reader}_fuzzer.cc)
+  target_link_libraries(${reader}_fuzzer PRIVATE kvtide_replay)
+  if(KVTIDE_FUZZ)
+    target_link_options(${reader}_fuzzer PRIVATE -fsanitize=fuzzer)
+  else()
+    target_sources(${reader}_fuzzer PRIVATE rerun.cc)
+    add_test(NAME Fuzzed_${reader}
+             COMMAND ${reader}_fuzzer ${PROJECT_SOURCE_DIR}/testdata/fuzz/${reader})
+  endif()
+endforeach()
