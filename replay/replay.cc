@@ -1,7 +1,6 @@
 #include "replay/replay.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -195,22 +194,21 @@ class Player {
   void SumBlock(PolicyRun& run, int64_t first, int steps) const {
     Mean missed;
     for (const HeadRecord& head : run.heads) missed.Add(head.missed_mass);
-    Mean error;
+    RelativeError error;
     for (int step = 0; step < steps; ++step) {
       size_t h = 0;
       for (const TraceLayer& layer : trace_.layers) {
-        double squared_error = 0;
-        double energy = 0;
+        RelativeError own;
         for (int i = 0; i < layer.options.kv_heads; ++i, ++h) {
-          squared_error += run.heads[h].squared_error[step];
-          energy += exact_[h].energy[step];
+          own.Merge({run.heads[h].squared_error[step], exact_[h].energy[step]});
         }
-        error.Add(energy > 0 ? std::sqrt(squared_error / energy) : 0);
+        run.layer_errors.push_back(own.value());
+        error.Merge(own);
       }
     }
     v1::PolicyMetrics::Block& block = *run.metrics.add_blocks();
     block.set_position(first);
-    block.set_output_error(error.value().value_or(0));
+    block.set_output_error(error.value());
     if (const auto mean = missed.value()) block.set_future_missed_mass(*mean);
     run.missed_mass.Merge(missed);
     run.output_error.Merge(error);
@@ -253,10 +251,12 @@ class Player {
     metrics.set_recovery_events(metrics.promotions() + metrics.warm_hits());
     if (auto x = run.missed_mass.value()) metrics.set_future_missed_mass(*x);
     if (auto x = least.value()) metrics.set_least_missed_mass(*x);
-    if (auto x = run.output_error.value()) metrics.set_output_error(*x);
     if (auto x = churn.value()) metrics.set_churn(*x);
     if (auto x = agreement.value()) metrics.set_score_agreement(*x);
     if (eligible > 0) metrics.set_global_lir(rescued / eligible);
+    if (run.layer_errors.empty()) return;
+    metrics.set_output_error(run.output_error.value());
+    metrics.set_median_output_error(Quantile(run.layer_errors, 0.5));
   }
 
   const Trace& trace_;

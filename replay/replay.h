@@ -67,7 +67,8 @@ struct PolicyRun {
   Arm arm;
   std::vector<HeadRecord> heads;  // One for each ExactHead.
   Mean missed_mass;
-  Mean output_error;
+  RelativeError output_error;
+  std::vector<double> layer_errors;  // For each step and layer.
   v1::PolicyMetrics metrics;
 };
 

@@ -1,6 +1,7 @@
 #ifndef KVTIDE_REPLAY_STATISTICS_H_
 #define KVTIDE_REPLAY_STATISTICS_H_
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -26,6 +27,20 @@ class Mean {
  private:
   double sum_ = 0;
   double count_ = 0;
+};
+
+// The norm of some errors, over the norm of what they are errors in.
+struct RelativeError {
+  void Merge(const RelativeError& other) {
+    squared_error += other.squared_error;
+    energy += other.energy;
+  }
+  double value() const {
+    return energy > 0 ? std::sqrt(squared_error / energy) : 0;
+  }
+
+  double squared_error = 0;
+  double energy = 0;
 };
 
 // Interpolates between the two nearest samples, of which there must be some.

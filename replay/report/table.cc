@@ -46,6 +46,8 @@ constexpr struct {
      Ratio<&Metrics::has_least_missed_mass, &Metrics::least_missed_mass>},
     {"output error", "Relative to exact attention; it sees quantization too",
      Ratio<&Metrics::has_output_error, &Metrics::output_error>},
+    {"  median", "Of each layer at each step",
+     Ratio<&Metrics::has_median_output_error, &Metrics::median_output_error>},
     {"global LIR", "Of the windows long out of the hot tier, those that return",
      Ratio<&Metrics::has_global_lir, &Metrics::global_lir>},
     {"churn", "How much the set of kept windows changes in 32 steps",

@@ -140,7 +140,11 @@ def test_every_metric_matches_numpy(trace, real_trace, replay, policy):
     run, ordinary = Run(trace, policy), Run(trace, "evict")
     missed, least = missed_masses(trace, run)
     ours, exact = run.output[trace.prompt :], trace.output[trace.prompt :]
-    errors = np.linalg.norm(ours - exact, axis=1) / np.linalg.norm(exact, axis=1)
+
+    def errors(parts):
+        norms = [np.linalg.norm(x.reshape(parts, -1), axis=1) for x in (ours - exact, exact)]
+        return norms[0] / norms[1]
+
     hits, last = warm_hits(trace, run, ordinary), run.stats[-1]
     metrics = report["policies"][policy]
     blocks = metrics.pop("blocks")
@@ -150,7 +154,8 @@ def test_every_metric_matches_numpy(trace, real_trace, replay, policy):
         {
             "future_missed_mass": missed,
             "least_missed_mass": least,
-            "output_error": errors.mean(),
+            "output_error": errors(1)[0],
+            "median_output_error": np.median(errors(len(exact))),
             "global_lir": global_lir(trace, run),
             "churn": churn(trace, run),
             "peak_bytes": last.peak_bytes,
@@ -164,5 +169,5 @@ def test_every_metric_matches_numpy(trace, real_trace, replay, policy):
         },
         rel=1e-5,
     )
-    by_block = errors.reshape(-1, BLOCK).mean(1)
+    by_block = errors(len(blocks))
     assert [block["output_error"] for block in blocks] == pytest.approx(by_block, rel=1e-5)

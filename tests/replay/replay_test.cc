@@ -81,11 +81,16 @@ TEST(ReplayTest, MatchesAWorkedCase) {
   EXPECT_NEAR(metrics.future_missed_mass(), 64.0 / 96, 1e-6);
   EXPECT_NEAR(metrics.least_missed_mass(), 64.0 / 96, 1e-6);
   // The output is 5 / the tokens attended: 102 + step of them, or what is kept.
-  double error = 0;
+  std::vector<float> kept;
+  std::vector<float> exact;
+  std::vector<double> errors;
   for (int step = 0; step < 32; ++step) {
-    error += ((102.0 + step) / (38 + step % 8) - 1) / 32;
+    kept.push_back(5.0F / (38 + step % 8));
+    exact.push_back(5.0F / (102 + step));
+    errors.push_back(kept.back() / exact.back() - 1);
   }
-  EXPECT_NEAR(metrics.output_error(), error, 1e-5);
+  EXPECT_NEAR(metrics.output_error(), test::RelativeError(kept, exact), 1e-5);
+  EXPECT_NEAR(metrics.median_output_error(), Quantile(errors, 0.5), 1e-5);
   EXPECT_EQ(metrics.peak_hot_bytes(), (5 + 40) * 32);
   EXPECT_EQ(metrics.peak_warm_bytes(), 0);
   EXPECT_EQ(metrics.recovery_events(), 0);
