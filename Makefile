@@ -11,12 +11,17 @@ OLDEST_TRANSFORMERS := 5.17.0
 
 BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
   libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev
-TEST_PACKAGES := libgtest-dev libgmock-dev libbenchmark-dev clang-format clang-tidy
+TEST_PACKAGES := libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev \
+  clang-format clang-tidy
+CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
 CXX_FOLDERS := base kernels eviction cachemgr replay python tests bench
-CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
+NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
+TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
-.PHONY: demo test test-cpp test-sanitize test-python fuzz lint format bench install build clean
+.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python fuzz lint format bench install build \
+  build-sanitize clean
 .NOTPARALLEL:
 
 demo: install
@@ -27,16 +32,22 @@ demo: install
 	@$(BIN)/kvtide replay build/handbook.safetensors --budget 10% --html build/handbook.html
 	@printf '\nThe same as a page: build/handbook.html\n'
 
-test: lint test-cpp test-sanitize test-python
+test: lint test-cpp test-sanitize test-cuda test-python
 
 test-cpp: build
-	ctest --test-dir build/release --output-on-failure -j $(JOBS)
+	$(CTEST) build/release -LE cuda
 
-test-sanitize: $(VENV)/.dev
-	cmake -B build/sanitize -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON \
-	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
-	cmake --build build/sanitize -j $(JOBS)
-	ctest --test-dir build/sanitize --output-on-failure -j $(JOBS)
+test-sanitize: build-sanitize
+	$(CTEST) build/sanitize -LE cuda
+
+# Where there is an nvcc, building has compiled the kernels and refused any register spill. The
+# emulator needs none. The manager's suite is too slow on it to be sanitized as well.
+test-cuda: build build-sanitize
+	$(CTEST) build/release -L cuda -E 'EmulatedKernels|Emulator'
+	$(CTEST) build/sanitize -R 'EmulatedKernels|Emulator'
+
+test-gpu:
+	scripts/test-gpu
 
 test-python: install $(VENV)/.dev $(VENV)/oldest/.done
 	@scripts/install-system chromium || echo "With no Chromium, the page's tests will be skipped"
@@ -60,7 +71,7 @@ lint: build
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --quiet .
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy -p build/release --quiet
+	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 clang-tidy -p build/release --quiet
 
 format: $(VENV)/.dev
 	clang-format -i $(CXX_FILES)
@@ -70,6 +81,8 @@ format: $(VENV)/.dev
 bench: build
 	build/release/bench/kvtide_bench
 	$(BIN)/python bench/model_bench.py
+	@scripts/install-system time
+	$(BIN)/python bench/replay_bench.py
 
 # The package, editable, with its extension built in build/release.
 install: $(VENV)/.tools
@@ -80,6 +93,11 @@ install: $(VENV)/.tools
 build: $(VENV)/.dev install
 	cmake -B build/release -DKVTIDE_TESTS=ON -DKVTIDE_BENCH=ON
 	cmake --build build/release -j $(JOBS)
+
+build-sanitize: $(VENV)/.dev
+	cmake -B build/sanitize -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
+	cmake --build build/sanitize -j $(JOBS)
 
 $(VENV)/.tools: Makefile
 	@scripts/install-system $(BUILD_PACKAGES)

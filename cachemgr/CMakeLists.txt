@@ -1,6 +1,8 @@
 add_library(kvtide_cachemgr STATIC
+  buffer.cc
   cache.cc
   internal/arena.cc
+  internal/backends.cc
   internal/budget.cc
   internal/checks.cc
   internal/inspect.cc
@@ -8,6 +10,7 @@ add_library(kvtide_cachemgr STATIC
   internal/page_store.cc
   internal/pool_state.cc
   internal/sequence.cc
+  internal/stretch.cc
   options.cc
   pool.cc
   size.cc)

@@ -25,6 +25,9 @@ absl::StatusOr<Cache> Cache::Create(const CacheOptions& options,
                                     const Pool& pool) {
   KVTIDE_ASSIGN_OR_RETURN(
       auto layout, internal::MakeLayout(options, pool.state_->extent_bytes()));
+  for (const internal::LayerLayout& layer : layout->layers) {
+    KVTIDE_RETURN_IF_ERROR(pool.state_->backend().CheckSupported(layer.spec));
+  }
   return Cache(pool,
                std::make_unique<Sequence>(std::move(layout), *pool.state_));
 }
@@ -49,10 +52,10 @@ Cache::~Cache() {
 }
 
 absl::Status Cache::Attend(int layer, const Tokens& queries,
-                           const KeyValues& fresh,
-                           const MutableTokens& output) {
+                           const KeyValues& fresh, const MutableTokens& output,
+                           Stream stream) {
   const AttendRequest request = {this, queries, fresh, output};
-  return pool_.Attend(layer, {&request, 1}).front();
+  return pool_.Attend(layer, {&request, 1}, stream).front();
 }
 
 absl::Status Cache::Truncate(int64_t tokens) {
@@ -80,8 +83,9 @@ absl::StatusOr<KeptRows> Cache::Read(int layer, int kv_head) const {
   const auto lock = pool_.state_->Lock();
   KVTIDE_RETURN_IF_ERROR(
       internal::CheckHead(sequence_->layout(), layer, kv_head));
-  return internal::ReadRows(sequence_->Settled(), pool_.state_->backend(),
-                            layer, kv_head);
+  KVTIDE_RETURN_IF_ERROR(sequence_->Settle());
+  return internal::ReadRows(sequence_->pages(), pool_.state_->backend(), layer,
+                            kv_head);
 }
 
 absl::StatusOr<std::vector<TierSpan>> Cache::Tiers(int layer,
@@ -89,7 +93,8 @@ absl::StatusOr<std::vector<TierSpan>> Cache::Tiers(int layer,
   const auto lock = pool_.state_->Lock();
   KVTIDE_RETURN_IF_ERROR(
       internal::CheckHead(sequence_->layout(), layer, kv_head));
-  return internal::ListTiers(sequence_->Settled(), layer, kv_head);
+  KVTIDE_RETURN_IF_ERROR(sequence_->Settle());
+  return internal::ListTiers(sequence_->pages(), layer, kv_head);
 }
 
 CacheStats Cache::stats() const {

@@ -20,7 +20,8 @@ class Sequence;
 
 // The keys and values of one sequence, under a byte budget.
 //
-// A method that returns an error has changed nothing. Calls from several
+// A method that returns an error has changed nothing, except as Attend says of
+// a GPU. Calls from several
 // threads are safe, and take turns with all others on the same pool. With the
 // same kernels, equal calls give equal bits, whatever the threads or the batch.
 class Cache {
@@ -38,8 +39,12 @@ class Cache {
   // Attends `queries` over the cached tokens of `layer` and, causally, over
   // `fresh`; then stores `fresh`. May demote or delete windows of any layer to
   // make room. `output` must not overlap the inputs.
+  //
+  // On a GPU the arrays are in its memory, and the work is only put on
+  // `stream`. A number that is not finite, or too large, is then reported by a
+  // later call, and by every call after that until Reset.
   absl::Status Attend(int layer, const Tokens& queries, const KeyValues& fresh,
-                      const MutableTokens& output);
+                      const MutableTokens& output, Stream stream = {});
 
   // Forgets the positions from `tokens` on, in every layer. It reaches back
   // recent_tokens from the greatest length so far (up to 7 fewer with qevict

@@ -69,8 +69,9 @@ struct PoolOptions {
     kCaller,  // It uses only what AddExtents gives it.
   };
 
-  int threads = 0;  // 0 means one for each processor, and at most 8.
-  // "avx2" or "reference". By default the fastest that the processor has.
+  std::string device = "cpu";  // Or "cuda", which is "cuda:0", or "cuda:N".
+  int threads = 0;             // 0 means one for each processor, and at most 8.
+  // On the CPU, "avx2" or "reference". By default the fastest that it has.
   std::string kernels;
   Memory memory = Memory::kOwn;
   // A multiple of 64 that holds the largest page of any of the pool's caches.

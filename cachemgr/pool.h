@@ -34,6 +34,7 @@ struct AttendRequest {
 // Thread-safe.
 class Pool {
  public:
+  // A device that this machine or this build lacks is kUnavailable.
   static absl::StatusOr<Pool> Create(const PoolOptions& options);
 
   // Internal: a pool on a back end of the caller's choice.
@@ -41,8 +42,15 @@ class Pool {
 
   // Attends one layer for a ragged batch of this pool's caches, each at most
   // once. A request that fails leaves its cache as it was, and harms no other.
-  std::vector<absl::Status> Attend(
-      int layer, std::span<const AttendRequest> requests) const;
+  // On a GPU, this and the pool's later calls put their work on `stream`, which
+  // must live until another has taken its place or the pool is gone.
+  std::vector<absl::Status> Attend(int layer,
+                                   std::span<const AttendRequest> requests,
+                                   Stream stream = {}) const;
+
+  // Waits for a GPU to do all that the pool has given it. If it has failed,
+  // this and all later calls give kInternal.
+  absl::Status Synchronize() const;
 
   // Lends memory to a pool with Memory::kCaller. Each extent is extent_bytes
   // long and aligned to 64 bytes, and must outlive the pool.
@@ -51,10 +59,13 @@ class Pool {
   // The size of the extents that caches hold now.
   int64_t held_bytes() const;
 
-  // The kernels in use, such as "avx2".
+  // The kernels in use, such as "avx2" or "cuda".
   std::string kernels() const;
+  // "cpu" or "cuda:N".
+  std::string device() const;
 
  private:
+  friend class Buffer;
   friend class Cache;
 
   std::shared_ptr<internal::PoolState> state_;

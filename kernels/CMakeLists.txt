@@ -3,6 +3,10 @@ add_library(kvtide_kernels STATIC
   cpu/cpu_backend.cc
   cpu/query_block.cc
   cpu/thread_pool.cc
+  cuda/attention_wave.cc
+  cuda/cuda_backend.cc
+  cuda/device_ledger.cc
+  cuda/work_queue.cc
   format.cc
   formats/hot.cc
   formats/int2.cc
@@ -19,3 +23,19 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 target_link_libraries(kvtide_kernels PUBLIC
   kvtide_base absl::function_ref Threads::Threads)
+
+if(KVTIDE_HAS_CUDA)
+  # It sees no Abseil, which nvcc need not be able to compile.
+  add_library(kvtide_cuda_kernels STATIC cuda/kernels.cu)
+  target_include_directories(kvtide_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(kvtide_cuda_kernels PRIVATE --expt-relaxed-constexpr)
+  set_target_properties(kvtide_cuda_kernels PROPERTIES CUDA_STANDARD 20)
+  if(KVTIDE_TESTS)
+    target_compile_options(kvtide_cuda_kernels PRIVATE
+      -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  endif()
+  target_sources(kvtide_kernels PRIVATE cuda/runtime_device.cc)
+  target_link_libraries(kvtide_kernels PRIVATE kvtide_cuda_kernels CUDA::cudart_static)
+else()
+  target_sources(kvtide_kernels PRIVATE cuda/no_device.cc)
+endif()

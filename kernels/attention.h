@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <vector>
 
@@ -14,6 +16,8 @@
 
 namespace kvtide::kernels {
 
+class Ledger;
+
 // The constants of one layer.
 struct AttentionSpec {
   // The first position that the query at `position` sees.
@@ -21,6 +25,11 @@ struct AttentionSpec {
     return sliding_window == 0
                ? 0
                : std::max<int64_t>(0, position - sliding_window + 1);
+  }
+
+  // Counts pages from the first window; sinks are in page -1.
+  constexpr int64_t PageOf(int64_t position) const {
+    return position < sink_tokens ? -1 : (position - sink_tokens) / kPageTokens;
   }
 
   PageShape Shape(Role role, int64_t position, int tokens) const {
@@ -41,6 +50,17 @@ struct AttentionSpec {
   const Rope* rope = nullptr;
 };
 
+// The maximum of an empty softmax. It is finite, so that two empty states merge
+// into an empty state and not into NaN.
+inline constexpr float kNoLogit = std::numeric_limits<float>::lowest();
+
+// Sums of exp(logit - max) and of its square, for one window and one query.
+struct WindowSums {
+  float max;
+  float sum;
+  float square;
+};
+
 // The attention that a window drew, summed over its tokens, the queries and the
 // query heads. A query is *far* from a window if it comes two or more pages of
 // kPageTokens later; nearer ones favour every window alike.
@@ -52,19 +72,63 @@ struct WindowMass {
 inline constexpr int kFarPages = 2;
 inline constexpr int kAgeBuckets = 16;
 
-// What one call saw in one KV head. Sinks enter none of it.
-struct HeadReport {
-  std::vector<WindowMass> windows;  // One for each of HeadJob::windows.
-  // By floor(log2(age in pages)): the far squares, and the number of
-  // (query, window) pairs that they came from.
+// floor(log2(age in pages)), up to the last bucket.
+constexpr int AgeBucket(int64_t age) {
+  int bucket = 0;
+  while (bucket + 1 < kAgeBuckets && (age >>= 1) > 0) ++bucket;
+  return bucket;
+}
+
+inline constexpr int kInputs = 3;  // Queries, keys and values.
+
+// Of two numbers that have no sign. NaN is the largest of all.
+constexpr float LargerMagnitude(float a, float b) {
+  return std::bit_cast<uint32_t>(a) > std::bit_cast<uint32_t>(b) ? a : b;
+}
+
+struct HeadTotals {
+  // By AgeBucket: the far squares, and the number of (query, window) pairs that
+  // they came from.
   std::array<double, kAgeBuckets> square_by_age{};
   std::array<double, kAgeBuckets> pairs_by_age{};
   // The squared norm of the scaled query: mean over heads, sum over tokens.
   double query_energy = 0;
+  // Those of the inputs, if Backend::Magnitude could not tell them beforehand.
+  std::array<float, kInputs> magnitudes{};
 };
+
+// What attention saw in one KV head. Sinks enter none of its sums.
+struct HeadReport {
+  std::vector<WindowMass> windows;  // At least one for each of the job's.
+  HeadTotals totals;
+};
+
+inline constexpr int kMostPassingWindows = 2;
 
 // Causal attention of the query heads that share one KV head.
 struct HeadJob {
+  // The queries from `first_token` to the end of its page, which are all
+  // equally far from any window.
+  int64_t TokensInPage(int64_t first_token) const {
+    const int64_t first = position + first_token;
+    const int64_t end =
+        spec->sink_tokens + (spec->PageOf(first) + 1) * kPageTokens;
+    return std::min(queries.tokens - first_token, end - first);
+  }
+
+  // The windows that any of those queries can see.
+  std::span<const WindowView> Visible(int64_t first_token,
+                                      int64_t tokens) const {
+    const int64_t oldest = spec->FirstVisible(position + first_token);
+    const int64_t end = position + first_token + tokens;
+    const auto first = std::partition_point(
+        windows.begin(), windows.end(),
+        [&](const WindowView& w) { return w.position + w.tokens <= oldest; });
+    return {first, std::partition_point(
+                       first, windows.end(),
+                       [&](const WindowView& w) { return w.position < end; })};
+  }
+
   const AttentionSpec* spec = nullptr;
   Tokens queries;                      // [tokens, group, key_dim]
   MutableTokens output;                // [tokens, group, value_dim]
@@ -73,6 +137,14 @@ struct HeadJob {
   // By position, without overlap, and including the queries' own tokens.
   std::span<const WindowView> windows;
   HeadReport* report = nullptr;
+
+  // The rest is for a back end that has ledgers; see backend.h.
+  KeyValues fresh;  // The queries' own tokens, [tokens, 1, dim].
+  Ledger* ledger = nullptr;
+  int ledger_head = 0;
+  // The first windows, which are the same in all this head's jobs on the
+  // ledger. At most kMostPassingWindows follow them.
+  int lasting_windows = 0;
 };
 
 }  // namespace kvtide::kernels

@@ -5,8 +5,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
+#include <string>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kernels/attention.h"
@@ -23,49 +27,65 @@ struct Transcoding {
   PageShape shape;
 };
 
-struct BlockCopy {
-  const std::byte* from = nullptr;
-  std::byte* to = nullptr;
-  int64_t bytes = 0;
-};
-
 struct WindowMoments {
   float key_variance = 0;  // About the window's mean key; mean over channels.
   float value_energy = 0;  // Mean of v^2.
 };
 
-struct Measurement {
-  const AttentionSpec* spec = nullptr;
-  WindowView window;  // Hot.
-  WindowMoments* result = nullptr;
+// A device's own copy of the page table of one layer, beside the attention that
+// those windows have drawn. While the table stays as it is, jobs add to the
+// ledger, and nothing that grows with the context crosses the bus.
+class Ledger {
+ public:
+  virtual ~Ledger() = default;
+
+  // No more jobs will come. Starts the reports on their way to the host.
+  virtual void Close() = 0;
+  // If they have arrived, fills them in and returns true. The results of all
+  // calls before Close are then in, too. It never waits.
+  virtual bool Deliver() = 0;
 };
 
-// Calls take effect in order. The items of one call may run in any order, so
-// none may write what another reads or writes. Not thread-safe.
+// Calls take effect in order, but on a device only after they return. The items
+// of one call may run in any order, so none may write what another reads or
+// writes. Not thread-safe.
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual absl::string_view name() const = 0;
+  virtual absl::string_view name() const = 0;  // Of its kernels.
+  virtual std::string device() const = 0;
+  // The first failure of the device. After one, calls do nothing.
+  virtual absl::Status status() const = 0;
+  virtual absl::Status CheckSupported(const AttentionSpec& spec) const = 0;
+  virtual void UseStream(Stream stream) = 0;
 
-  // Memory, aligned to 64 bytes, that costs nothing until it is written.
+  // Memory, aligned to 64 bytes.
   virtual absl::StatusOr<std::byte*> Allocate(int64_t bytes) = 0;
   virtual void Free(std::byte* memory, int64_t bytes) = 0;
   // Says that the contents of a part of an allocation are no longer needed.
   virtual void Discard(std::byte* memory, int64_t bytes) = 0;
+  // From the host's memory, and to it. A download is in after Synchronize.
+  virtual void Upload(std::byte* to, std::span<const std::byte> from) = 0;
+  virtual void Download(std::span<std::byte> to, const std::byte* from) = 0;
 
-  // The largest absolute value in `rows`; NaN if any is NaN.
-  virtual float Magnitude(const Tokens& rows) = 0;
+  // The largest absolute value in `rows`; NaN if any is NaN. A device would
+  // have to be waited for, so it gives nothing, and tells in its reports.
+  virtual std::optional<float> Magnitude(const Tokens& rows) = 0;
 
+  // A ledger for these jobs, one for each head, and for later ones with the
+  // same reports. Null if every result is in when its call returns.
+  virtual std::unique_ptr<Ledger> OpenLedger(
+      std::span<const HeadJob> heads) = 0;
   virtual void Attend(std::span<const HeadJob> jobs) = 0;
-  virtual void Measure(std::span<const Measurement> measurements) = 0;
+  // The windows are hot. `results` must live until they are in.
+  virtual void Measure(const AttentionSpec& spec,
+                       std::span<const WindowView> windows,
+                       std::span<WindowMoments> results) = 0;
   virtual void Transcode(std::span<const Transcoding> moves) = 0;
   virtual void Copy(std::span<const BlockCopy> copies) = 0;
 
-  // The reports of Attend and the results of Measure may be read once this many
-  // further calls of Attend have been made, or after Synchronize. Their memory
-  // must live until then.
-  virtual int report_lag() const = 0;
+  // Waits for all the calls so far.
   virtual void Synchronize() = 0;
 
   // The working memory that the back end holds between calls.

@@ -18,10 +18,6 @@ struct PageBytes {
   int scales = 0;
 };
 
-// The basis in which a format holds its rows. Attention rotates the query once
-// and the output once, and never a page.
-enum class Basis : uint8_t { kPlain, kRotated };
-
 // A *tile* is a page as floats, [tokens, PaddedDim(dim)], in the codec's basis.
 struct Codec {
   Basis basis;

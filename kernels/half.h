@@ -14,12 +14,12 @@ namespace kvtide::kernels {
 
 inline constexpr float kMaxF16 = 65504.0F;
 
-inline float FromBF16(uint16_t bits) {
+constexpr float FromBF16(uint16_t bits) {
   return std::bit_cast<float>(uint32_t{bits} << 16);
 }
 
 // `value` must be finite.
-inline uint16_t ToBF16(float value) {
+constexpr uint16_t ToBF16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   return static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }

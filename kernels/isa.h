@@ -6,7 +6,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <vector>
 
@@ -16,17 +15,6 @@
 #include "kernels/workspace.h"
 
 namespace kvtide::kernels {
-
-// The maximum of an empty softmax. It is finite, so that two empty states merge
-// into an empty state and not into NaN.
-inline constexpr float kNoLogit = std::numeric_limits<float>::lowest();
-
-// Sums of exp(logit - max) and of its square, for one window and one query.
-struct WindowSums {
-  float max;
-  float sum;
-  float square;
-};
 
 // Attention of a block of queries over consecutive windows. A *row* is one
 // query head of one token, token-major. The kernel fills every output, and

@@ -46,6 +46,10 @@ constexpr DType HotDType(Format format) { return static_cast<DType>(format); }
 
 enum class Role : uint8_t { kKeys, kValues };
 
+// The basis in which a format holds its rows. Attention rotates the query once
+// and the output once, and never a page.
+enum class Basis : uint8_t { kPlain, kRotated };
+
 // The keys or the values of up to kPageTokens tokens of one KV head. Codes and
 // scales lie apart: the sizes of codes are then simple fractions of a hot page,
 // and pack into small extents with nothing left over.
@@ -79,6 +83,13 @@ struct WindowView {
   Page values;
   int64_t position = 0;
   int tokens = 0;
+};
+
+// Both addresses are aligned to 16 bytes.
+struct BlockCopy {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+  int64_t bytes = 0;
 };
 
 }  // namespace kvtide::kernels

@@ -23,6 +23,8 @@ class Rope {
     Turn(array, rows, width, position, -1);
   }
 
+  std::span<const float> frequencies() const { return frequencies_; }
+
   int64_t bytes() const {
     return std::ssize(frequencies_) * 3 * int64_t{sizeof(float)};
   }

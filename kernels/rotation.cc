@@ -12,19 +12,19 @@ namespace {
 
 using Signs = std::array<float, kMaxDim>;
 
-// The top bits of a linear congruential generator. They are part of the tide
-// formats: changing them changes the meaning of every coded page.
-constexpr Signs MakeSigns(uint64_t state) {
+constexpr Signs MakeSigns(uint64_t seed) {
   Signs signs{};
-  for (float& sign : signs) {
-    state = state * 6364136223846793005U + 1442695040888963407U;
-    sign = (state >> 63) != 0 ? -1.0F : 1.0F;
+  for (int word = 0; word < kMaxDim / 64; ++word) {
+    const uint64_t flips = FlippedChannels(seed, word);
+    for (int i = 0; i < 64; ++i) {
+      signs[64 * word + i] = (flips >> i & 1) != 0 ? -1.0F : 1.0F;
+    }
   }
   return signs;
 }
 
-constexpr Signs kFrontSigns = MakeSigns(1);
-constexpr Signs kBackSigns = MakeSigns(2);
+constexpr Signs kFrontSigns = MakeSigns(kFrontSeed);
+constexpr Signs kBackSigns = MakeSigns(kBackSeed);
 
 void Flip(const Signs& signs, float* row, int size) {
   for (int i = 0; i < size; ++i) row[i] *= signs[i];

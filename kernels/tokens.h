@@ -26,7 +26,7 @@ struct TokensView {
     return {data, dtype, tokens, heads, dim, int64_t{heads} * dim, dim};
   }
 
-  Byte* Row(int64_t token, int head) const {
+  constexpr Byte* Row(int64_t token, int head) const {
     return static_cast<Byte*>(data) +
            (token * token_stride + head * head_stride) * ElementBytes(dtype);
   }
@@ -51,6 +51,12 @@ struct TokensView {
 
 using Tokens = TokensView<const void>;
 using MutableTokens = TokensView<void>;
+
+// The cudaStream_t on which the caller's arrays are ready, and on which work on
+// them goes. Null is the default stream. The CPU ignores it.
+struct Stream {
+  void* handle = nullptr;
+};
 
 struct KeyValues {
   Tokens keys;

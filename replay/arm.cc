@@ -1,12 +1,14 @@
 #include "replay/arm.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "base/status_macros.h"
+#include "cachemgr/buffer.h"
 #include "replay/metrics.h"
 #include "replay/stopwatch.h"
 
@@ -16,6 +18,68 @@ namespace {
 int64_t OutputFloats(const TraceLayer& layer) {
   return int64_t{layer.options.query_heads} * layer.options.value_dim;
 }
+
+// Room on the pool's device for the next tokens of some layers.
+class Stage {
+ public:
+  static absl::StatusOr<Stage> Create(Cache& cache,
+                                      std::span<const TraceLayer> layers,
+                                      int64_t position, int64_t tokens) {
+    int64_t bytes = 0;
+    for (const TraceLayer& layer : layers) {
+      // As if all were floats, and with room to align each of the four.
+      bytes += 4 * kAlignment +
+               tokens * int64_t{sizeof(float)} *
+                   (layer.queries.token_stride + layer.keys.token_stride +
+                    layer.values.token_stride + OutputFloats(layer));
+    }
+    KVTIDE_ASSIGN_OR_RETURN(Buffer buffer, Buffer::Create(cache.pool(), bytes));
+    Stage stage(std::move(buffer));
+    for (const auto& [number, shape, queries, keys, values] : layers) {
+      stage.requests_.push_back(
+          {&cache,
+           stage.Put(queries.SliceTokens(position, tokens)),
+           {stage.Put(keys.SliceTokens(position, tokens)),
+            stage.Put(values.SliceTokens(position, tokens))},
+           MutableTokens::Dense(
+               stage.Take(tokens * shape.query_heads * shape.value_dim * 4),
+               DType::kF32, tokens, shape.query_heads, shape.value_dim)});
+    }
+    return stage;
+  }
+
+  // `nth` counts the staged layers, and `layer` the cache's.
+  absl::Status Attend(int nth, int layer) const {
+    const auto& [cache, queries, fresh, output] = requests_[nth];
+    return cache->Attend(layer, queries, fresh, output);
+  }
+
+  absl::Status ReadOutput(int nth, std::span<float> to) const {
+    return buffer_.Read(std::as_writable_bytes(to),
+                        requests_[nth].output.Row(0, 0) - buffer_.data());
+  }
+
+ private:
+  static constexpr int64_t kAlignment = 64;
+
+  explicit Stage(Buffer buffer) : buffer_(std::move(buffer)) {}
+
+  std::byte* Take(int64_t bytes) {
+    const int64_t lines = (bytes + kAlignment - 1) / kAlignment;
+    return buffer_.data() + std::exchange(used_, used_ + lines * kAlignment);
+  }
+
+  Tokens Put(Tokens rows) {
+    const std::span bytes(rows.Row(0, 0), rows.Row(rows.tokens, 0));
+    buffer_.Write(bytes, used_);
+    rows.data = Take(std::ssize(bytes));
+    return rows;
+  }
+
+  Buffer buffer_;
+  int64_t used_ = 0;
+  std::vector<AttendRequest> requests_;
+};
 
 }  // namespace
 
@@ -27,16 +91,6 @@ Arm::Arm(Cache cache, const Trace& trace)
   }
 }
 
-absl::Status Arm::Attend(int layer, int64_t tokens, float* output) {
-  const auto& [number, shape, queries, keys, values] = trace_->layers[layer];
-  return cache_.Attend(
-      layer, queries.SliceTokens(position_, tokens),
-      {keys.SliceTokens(position_, tokens),
-       values.SliceTokens(position_, tokens)},
-      MutableTokens::Dense(output, DType::kF32, tokens, shape.query_heads,
-                           shape.value_dim));
-}
-
 void Arm::Advance(int64_t tokens) {
   position_ += tokens;
   stats_ = cache_.stats();
@@ -46,22 +100,30 @@ void Arm::Advance(int64_t tokens) {
 }
 
 absl::Status Arm::Read(int64_t tokens) {
-  std::vector<float> dropped;
   for (int l = 0; l < std::ssize(trace_->layers); ++l) {
-    dropped.resize(tokens * OutputFloats(trace_->layers[l]));
-    KVTIDE_RETURN_IF_ERROR(Attend(l, tokens, dropped.data()));
+    KVTIDE_ASSIGN_OR_RETURN(
+        const Stage stage,
+        Stage::Create(cache_, {&trace_->layers[l], 1}, position_, tokens));
+    KVTIDE_RETURN_IF_ERROR(stage.Attend(0, l));
   }
   Advance(tokens);
   return absl::OkStatus();
 }
 
 absl::Status Arm::Decode(int step) {
+  const auto layers = static_cast<int>(trace_->layers.size());
+  KVTIDE_ASSIGN_OR_RETURN(const Stage stage,
+                          Stage::Create(cache_, trace_->layers, position_, 1));
+  KVTIDE_RETURN_IF_ERROR(cache_.pool().Synchronize());
   const Stopwatch watch;
-  for (int l = 0; l < std::ssize(trace_->layers); ++l) {
-    KVTIDE_RETURN_IF_ERROR(
-        Attend(l, 1, &outputs_[l][step * OutputFloats(trace_->layers[l])]));
-  }
+  for (int l = 0; l < layers; ++l) KVTIDE_RETURN_IF_ERROR(stage.Attend(l, l));
+  KVTIDE_RETURN_IF_ERROR(cache_.pool().Synchronize());
   step_ns_.push_back(watch.ns());
+  for (int l = 0; l < layers; ++l) {
+    const int64_t floats = OutputFloats(trace_->layers[l]);
+    KVTIDE_RETURN_IF_ERROR(stage.ReadOutput(
+        l, std::span(outputs_[l]).subspan(step * floats, floats)));
+  }
   Advance(1);
   return absl::OkStatus();
 }
@@ -73,7 +135,7 @@ std::span<const float> Arm::Output(int layer, int step, int query_head) const {
                shape.value_dim);
 }
 
-TierMap Arm::Map(int layer, int kv_head) const {
+absl::StatusOr<TierMap> Arm::Map(int layer, int kv_head) const {
   TierMap map = {.tokens = position_,
                  .sink_tokens = cache_.options().sink_tokens.value_or(0),
                  .window_tokens = cache_.window_tokens()};
@@ -82,8 +144,8 @@ TierMap Arm::Map(int layer, int kv_head) const {
   };
   map.older_windows = windows_before(stats_.sealed_tokens);
   map.windows.resize(windows_before(position_ + map.window_tokens - 1));
-  const auto spans = cache_.Tiers(layer, kv_head);
-  for (const TierSpan& span : *spans) {
+  KVTIDE_ASSIGN_OR_RETURN(const auto spans, cache_.Tiers(layer, kv_head));
+  for (const TierSpan& span : spans) {
     if (span.start >= map.sink_tokens && span.tier != Tier::kCold) {
       map.windows[windows_before(span.start)] = {
           span.tier, span.score, static_cast<int32_t>(span.bytes)};

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "cachemgr/cache.h"
 #include "kvtide/v1/verdict.pb.h"
 #include "replay/tier_map.h"
@@ -30,14 +31,13 @@ class Arm {
   absl::Status Decode(int step);
 
   std::span<const float> Output(int layer, int step, int query_head) const;
-  TierMap Map(int layer, int kv_head) const;
+  absl::StatusOr<TierMap> Map(int layer, int kv_head) const;
 
   // Fills in the peaks, and the recoveries that the cache counts itself.
   void Report(v1::PolicyMetrics& metrics) const;
   const std::vector<double>& step_ns() const { return step_ns_; }
 
  private:
-  absl::Status Attend(int layer, int64_t tokens, float* output);
   void Advance(int64_t tokens);
 
   Cache cache_;

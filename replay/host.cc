@@ -16,7 +16,9 @@ std::string HostPlatform() {
   return absl::StrCat(names.sysname, " ", names.machine);
 }
 
-std::string HostProcessor() {
+std::string HostDevice(const std::string& device) {
+  if (device != "cpu")
+    return absl::StrCat(device, " beside ", HostDevice("cpu"));
   std::ifstream facts("/proc/cpuinfo");
   for (std::string line; std::getline(facts, line);) {
     if (!line.starts_with("model name")) continue;

@@ -8,7 +8,8 @@
 namespace kvtide::replay {
 
 std::string HostPlatform();  // Such as "Linux x86_64".
-std::string HostProcessor();
+// The processor's model, after the name of the pool's device if that is a GPU.
+std::string HostDevice(const std::string& device);
 
 }  // namespace kvtide::replay
 

@@ -99,11 +99,13 @@ class Player {
       KVTIDE_RETURN_IF_ERROR(ReadChunk(first, end));
       done(end);
     }
-    Checkpoint();
+    KVTIDE_RETURN_IF_ERROR(Checkpoint());
     for (int64_t first = prompt; first < trace_.tokens; first += kBlockSteps) {
       const int64_t end = std::min(first + kBlockSteps, trace_.tokens);
       KVTIDE_RETURN_IF_ERROR(DecodeBlock(first, end));
-      if (end - first == kBlockSteps) Checkpoint();
+      if (end - first == kBlockSteps) {
+        KVTIDE_RETURN_IF_ERROR(Checkpoint());
+      }
       done(end);
     }
     for (const Pair& pair : pairs_) Summarize(*pair.run);
@@ -214,11 +216,12 @@ class Player {
     run.output_error.Merge(error);
   }
 
-  void Checkpoint() {
+  absl::Status Checkpoint() {
     for (const Pair& pair : pairs_) {
       for (size_t h = 0; h < exact_.size(); ++h) {
         HeadRecord& record = pair.run->heads[h];
-        record.before = std::exchange(
+        record.before = std::move(record.after);
+        KVTIDE_ASSIGN_OR_RETURN(
             record.after,
             pair.run->arm.Map(exact_[h].layer, exact_[h].kv_head));
         if (!pair.run->metrics.blocks().empty()) {
@@ -229,6 +232,7 @@ class Player {
         record.episodes.Observe(record.after);
       }
     }
+    return absl::OkStatus();
   }
 
   static void Summarize(PolicyRun& run) {
@@ -275,7 +279,7 @@ const PolicyRun* BudgetRun::Find(const std::string& policy) const {
 }
 
 absl::Status CheckOptions(const ReplayOptions& options) {
-  KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create(options.pool));
+  KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create({}));
   // As many layers as kv_types can list, and each as small as can be.
   const Trace least = {
       .tokens = 1,
@@ -292,9 +296,9 @@ absl::Status CheckOptions(const ReplayOptions& options) {
 }
 
 absl::StatusOr<Replayed> Replay(const Trace& trace,
-                                const ReplayOptions& options) {
-  KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create(options.pool));
-  Replayed replayed = {.kernels = pool.kernels()};
+                                const ReplayOptions& options,
+                                const Pool& pool) {
+  Replayed replayed = {.kernels = pool.kernels(), .device = pool.device()};
   for (int l = 0; l < std::ssize(trace.layers); ++l) {
     for (int h = 0; h < trace.layers[l].options.kv_heads; ++h) {
       replayed.exact.push_back({l, h});
@@ -305,8 +309,8 @@ absl::StatusOr<Replayed> Replay(const Trace& trace,
                                                    replayed.exact.size()));
     replayed.budgets.push_back(std::move(run));
   }
-  const int threads = options.pool.threads > 0 ? options.pool.threads
-                                               : kernels::DefaultThreads();
+  const int threads =
+      options.threads > 0 ? options.threads : kernels::DefaultThreads();
   KVTIDE_RETURN_IF_ERROR(Player(trace, threads, replayed).Play(options));
   return replayed;
 }

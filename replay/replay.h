@@ -33,7 +33,7 @@ struct ReplayOptions {
   std::optional<int> sink_tokens;
   int recent_tokens = CacheOptions().recent_tokens;
   std::string kv_types;  // For the fixed policy.
-  PoolOptions pool;
+  int threads = 0;       // For exact attention, as in PoolOptions.
   std::function<void(int64_t tokens_done)> progress;
 };
 
@@ -88,6 +88,7 @@ struct Replayed {
   std::vector<ExactHead> exact;
   std::vector<BudgetRun> budgets;
   std::string kernels;
+  std::string device;
 };
 
 // Fails for what is wrong with the options whatever the trace.
@@ -95,7 +96,7 @@ absl::Status CheckOptions(const ReplayOptions& options);
 
 // Equal calls give equal metrics, whatever the threads.
 absl::StatusOr<Replayed> Replay(const Trace& trace,
-                                const ReplayOptions& options);
+                                const ReplayOptions& options, const Pool& pool);
 
 }  // namespace kvtide::replay
 

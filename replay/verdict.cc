@@ -119,12 +119,14 @@ void AddEvidence(const Question& question, const BudgetRun& run,
       *report.mutable_verdict()->mutable_evidence();
   evidence.set_capacity_and_drift("replayed");
   evidence.set_envelope("recorded queries only");
-  if (!question.observable() || run.policies.front().arm.step_ns().empty()) {
+  if (question.unobservable || run.policies.front().arm.step_ns().empty()) {
     return;
   }
   evidence.set_latency("observed");
-  evidence.set_envelope(absl::StrCat(HostPlatform(), "; ", HostProcessor(),
-                                     "; ", evidence.envelope()));
+  evidence.set_envelope(
+      absl::StrCat(HostPlatform(), "; ",
+                   HostDevice(run.policies.front().arm.cache().pool().device()),
+                   "; ", evidence.envelope()));
   for (const PolicyRun& policy : run.policies) {
     const std::string& name = policy.arm.policy();
     const double median = Quantile(policy.arm.step_ns(), 0.5);
@@ -205,13 +207,13 @@ v1::Report Judge(const Question& question, const ReplayOptions& options,
                          " tokens cannot hold the sinks and recent tokens. "
                          "Record a longer trace, or raise the budget."));
   }
-  if (!question.observable()) {
+  if (question.unobservable) {
     Conclude(
         verdict, v1::OUTCOME_DELEGATE, v1::DECISION_ABSTAIN,
         "KVTIDE_RUNTIME_EVIDENCE_REQUIRED",
         absl::StrCat("The device \"", absl::Utf8SafeCEscape(question.device),
-                     "\" cannot be observed here, and latency is never "
-                     "modeled. On the CPU: ",
+                     "\" cannot be observed here (", *question.unobservable,
+                     "), and latency is never modeled. On the CPU: ",
                      verdict.explanation()));
   }
   return report;

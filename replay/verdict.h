@@ -15,13 +15,12 @@
 namespace kvtide::replay {
 
 struct Question {
-  // Only the CPU can be observed.
-  bool observable() const { return device == "cpu"; }
-
   std::string path;
   std::string sha256;
   std::string candidate = "adaptive";
   std::string device = "cpu";
+  // If the replay had to run on the CPU instead: why.
+  std::optional<std::string> unobservable;
   std::optional<double> max_error;
   uint64_t seed = 0;
 };

@@ -1,12 +1,22 @@
-find_package(GTest REQUIRED)
 # Optimising the tests themselves costs more build time than it saves.
 add_compile_options(-O0)
 
-add_library(kvtide_test_support STATIC
-  support/caches.cc
-  support/rows.cc)
-target_link_libraries(kvtide_test_support PUBLIC kvtide::kvtide GTest::gmock GTest::gtest_main)
-target_compile_options(kvtide_test_support PRIVATE -O2)
+# What needs no test framework.
+add_library(kvtide_test_rig STATIC
+  support/calls.cc
+  support/rig.cc
+  support/rows.cc
+  support/scene.cc)
+target_link_libraries(kvtide_test_rig PUBLIC kvtide::kvtide kvtide_kernels)
+set_source_files_properties(support/rows.cc PROPERTIES COMPILE_OPTIONS -O2)
+add_subdirectory(cuda)
+if(NOT KVTIDE_TESTS)
+  return()
+endif()
+
+find_package(GTest REQUIRED)
+add_library(kvtide_test_support STATIC support/caches.cc)
+target_link_libraries(kvtide_test_support PUBLIC kvtide_test_rig GTest::gmock GTest::gtest_main)
 
 add_executable(kvtide_tests
   cachemgr/cache_test.cc
@@ -22,6 +32,13 @@ foreach(suite Isas Policies)
 endforeach()
 add_test(NAME Others COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=-Isas/*:Policies/*)
 
+# The manager's own suite, over the CUDA code.
+set(manager kvtide_tests --gtest_brief=1)
+add_cuda_test(GpuManager cuda ${manager} --gtest_filter=CacheTest.*:Pool.*:Policies/ModelTest.*)
+add_cuda_test(EmulatedCache random ${manager} --gtest_filter=CacheTest.*)
+add_cuda_test(EmulatedPool reverse ${manager} --gtest_filter=Pool.*)
+add_cuda_test(EmulatedModel forward ${manager} --gtest_filter=Policies/ModelTest.*)
+
 if(KVTIDE_REPLAY)
   add_executable(kvtide_replay_tests
     replay/contract_test.cc
@@ -33,5 +50,6 @@ if(KVTIDE_REPLAY)
   target_compile_definitions(kvtide_replay_tests PRIVATE
     KVTIDE_TESTDATA="${PROJECT_SOURCE_DIR}/testdata")
   add_test(NAME Replay COMMAND kvtide_replay_tests --gtest_brief=1)
+  add_cuda_test(EmulatedReplay random kvtide_replay_tests --gtest_filter=*TheDeviceUnderTest*)
   add_subdirectory(fuzz)
 endif()

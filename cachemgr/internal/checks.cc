@@ -197,18 +197,24 @@ absl::Status CheckShapes(const Layout& layout, int layer,
                    shape.value_dim);
 }
 
+absl::Status CheckMagnitudes(const Layout& layout, int layer,
+                             const Magnitudes& magnitudes) {
+  const LayerLayout& formats = layout.layers[layer];
+  const auto [queries, keys, values] = magnitudes;
+  KVTIDE_RETURN_IF_ERROR(CheckMagnitude("queries", layer, queries, ""));
+  KVTIDE_RETURN_IF_ERROR(CheckMagnitude(
+      "keys", layer, keys, F16Remedy(formats, kernels::Role::kKeys)));
+  return CheckMagnitude("values", layer, values,
+                        F16Remedy(formats, kernels::Role::kValues));
+}
+
 absl::Status CheckValues(const Layout& layout, int layer,
                          const AttendRequest& request,
                          kernels::Backend& backend) {
-  const LayerLayout& formats = layout.layers[layer];
-  KVTIDE_RETURN_IF_ERROR(
-      CheckMagnitude("queries", layer, backend.Magnitude(request.queries), ""));
-  KVTIDE_RETURN_IF_ERROR(
-      CheckMagnitude("keys", layer, backend.Magnitude(request.fresh.keys),
-                     F16Remedy(formats, kernels::Role::kKeys)));
-  return CheckMagnitude("values", layer,
-                        backend.Magnitude(request.fresh.values),
-                        F16Remedy(formats, kernels::Role::kValues));
+  return CheckMagnitudes(layout, layer,
+                         {backend.Magnitude(request.queries).value_or(0),
+                          backend.Magnitude(request.fresh.keys).value_or(0),
+                          backend.Magnitude(request.fresh.values).value_or(0)});
 }
 
 }  // namespace kvtide::internal

@@ -3,6 +3,7 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_CHECKS_H_
 #define KVTIDE_CACHEMGR_INTERNAL_CHECKS_H_
 
+#include <array>
 #include <cstdint>
 
 #include "absl/status/status.h"
@@ -32,7 +33,12 @@ absl::Status CheckHead(const Layout& layout, int layer, int kv_head);
 absl::Status CheckShapes(const Layout& layout, int layer,
                          const AttendRequest& request);
 
-// Checks that the request's numbers are finite, and small enough to store.
+// Checks that a step's numbers are finite, and small enough to store.
+using Magnitudes = std::array<float, kernels::kInputs>;
+absl::Status CheckMagnitudes(const Layout& layout, int layer,
+                             const Magnitudes& magnitudes);
+
+// The same, as far as the back end can tell before the step.
 absl::Status CheckValues(const Layout& layout, int layer,
                          const AttendRequest& request,
                          kernels::Backend& backend);

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "base/status_macros.h"
 #include "kernels/format.h"
 
 namespace kvtide::internal {
@@ -28,9 +30,10 @@ TierSpan LivingSpan(const Storage& storage, int64_t start, int64_t end,
           storage.total_bytes()};
 }
 
-kernels::Page FloatPage(std::vector<float>& rows, size_t row, int dim) {
-  return {.codes = reinterpret_cast<std::byte*>(&rows[row * dim]),
-          .row_bytes = dim * int64_t{sizeof(float)},
+kernels::Page FloatPage(std::byte* rows, size_t row, int dim) {
+  const int64_t row_bytes = dim * int64_t{sizeof(float)};
+  return {.codes = rows + row * row_bytes,
+          .row_bytes = row_bytes,
           .format = kernels::Format::kF32};
 }
 
@@ -93,8 +96,9 @@ std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head) {
   return spans;
 }
 
-KeptRows ReadRows(const PageStore& pages, kernels::Backend& backend, int layer,
-                  int head) {
+absl::StatusOr<KeptRows> ReadRows(const PageStore& pages,
+                                  kernels::Backend& backend, int layer,
+                                  int head) {
   const kernels::AttentionSpec& spec = pages.layout().layers[layer].spec;
   std::vector<kernels::WindowView> views;
   pages.AppendViews(layer, head, views);
@@ -106,17 +110,27 @@ KeptRows ReadRows(const PageStore& pages, kernels::Backend& backend, int layer,
   }
   rows.keys.resize(rows.positions.size() * spec.key_dim);
   rows.values.resize(rows.positions.size() * spec.value_dim);
+  if (views.empty()) return rows;
+  const auto keys = std::as_writable_bytes(std::span(rows.keys));
+  const auto values = std::as_writable_bytes(std::span(rows.values));
+  const int64_t bytes = std::ssize(keys) + std::ssize(values);
+  KVTIDE_ASSIGN_OR_RETURN(std::byte* const key_rows, backend.Allocate(bytes));
+  std::byte* const value_rows = key_rows + keys.size();
   std::vector<kernels::Transcoding> reads;
   size_t row = 0;
   for (const kernels::WindowView& view : views) {
-    reads.push_back({view.keys, FloatPage(rows.keys, row, spec.key_dim),
+    reads.push_back({view.keys, FloatPage(key_rows, row, spec.key_dim),
                      spec.Shape(Role::kKeys, view)});
-    reads.push_back({view.values, FloatPage(rows.values, row, spec.value_dim),
+    reads.push_back({view.values, FloatPage(value_rows, row, spec.value_dim),
                      spec.Shape(Role::kValues, view)});
     row += view.tokens;
   }
   backend.Transcode(reads);
+  backend.Download(keys, key_rows);
+  backend.Download(values, value_rows);
   backend.Synchronize();
+  backend.Free(key_rows, bytes);
+  KVTIDE_RETURN_IF_ERROR(backend.status());
   return rows;
 }
 

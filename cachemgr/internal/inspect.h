@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "cachemgr/internal/page_store.h"
 #include "cachemgr/internal/pool_state.h"
 #include "cachemgr/stats.h"
@@ -16,8 +17,9 @@ CacheStats CollectStats(const PageStore& pages, const PoolState& pool);
 
 std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head);
 
-KeptRows ReadRows(const PageStore& pages, kernels::Backend& backend, int layer,
-                  int head);
+absl::StatusOr<KeptRows> ReadRows(const PageStore& pages,
+                                  kernels::Backend& backend, int layer,
+                                  int head);
 
 }  // namespace kvtide::internal
 

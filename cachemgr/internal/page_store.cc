@@ -145,8 +145,8 @@ void PageStore::Free(const WindowBlocks& blocks, const Storage& storage) {
   }
 }
 
-void PageStore::TopUp(const Incoming& incoming, int head,
-                      std::vector<kernels::Transcoding>& transcodings) {
+void PageStore::TopUpHead(const Incoming& incoming, int head,
+                          std::vector<kernels::Transcoding>& transcodings) {
   const LayerLayout& layer = layout_.layers[incoming.layer];
   const eviction::Geometry& geometry = layout_.geometry;
   HeadTable& entries = table_.layers[incoming.layer].heads[head];
@@ -176,14 +176,18 @@ void PageStore::TopUp(const Incoming& incoming, int head,
   }
 }
 
+void PageStore::TopUp(const Incoming& incoming,
+                      std::vector<kernels::Transcoding>& appends) {
+  for (int h = 0; h < layout_.layers[incoming.layer].kv_heads; ++h) {
+    TopUpHead(incoming, h, appends);
+  }
+}
+
 void PageStore::Admit(const Incoming& incoming, int64_t sealed) {
   LayerTable& layer = table_.layers[incoming.layer];
   const int32_t first = layout_.geometry.Windows(incoming.position);
   const int32_t end = layout_.geometry.Windows(incoming.end());
-  std::vector<kernels::Transcoding> transcodings;
-  for (int h = 0; h < std::ssize(layer.heads); ++h) {
-    TopUp(incoming, h, transcodings);
-    HeadTable& head = layer.heads[h];
+  for (HeadTable& head : layer.heads) {
     head.windows.reserve(head.windows.size() + end - first);
     head.blocks.reserve(head.blocks.size() + end - first);
     for (int32_t index = first; index < end; ++index) {
@@ -193,7 +197,6 @@ void PageStore::Admit(const Incoming& incoming, int64_t sealed) {
       head.blocks.push_back(kNoBlocks);
     }
   }
-  pool_.backend().Transcode(transcodings);
   const int64_t added = std::ssize(layer.heads) * (end - first);
   table_.window_bytes +=
       added * layout_.layers[incoming.layer].rung_bytes[kHot];
@@ -265,6 +268,7 @@ bool PageStore::RestoreKeptCodes(const Move& move) {
 
 void PageStore::Apply(std::span<const Move> moves) {
   if (moves.empty()) return Settle();
+  ++rearrangements_;
   std::vector<Move> recodings;
   std::vector<HeadTable*> shortened;
   for (const Move& move : moves) {

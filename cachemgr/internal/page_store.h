@@ -37,13 +37,16 @@ struct Incoming {
 // submitting them to the back end, and decides none. Only Reserve and CopyFrom
 // can fail; the other methods need the room to have been reserved.
 //
-// A step is Admit, any number of Apply, then Place.
+// A step is TopUp, Admit, any number of Apply, then Place.
 class PageStore {
  public:
   PageStore(const Layout& layout, PoolState& pool);
 
   const Layout& layout() const { return layout_; }
   const PageTable& table() const { return table_; }
+
+  // Views stay valid for as long as this count stays the same.
+  int64_t rearrangements() const { return rearrangements_; }
 
   // The most that the listed windows can take, stored or not.
   int64_t charged_bytes() const;
@@ -67,8 +70,11 @@ class PageStore {
     return table_.layers[layer].heads[head].windows;
   }
 
-  // Stores the tokens that fall among the sinks or in the window being filled,
-  // and lists the other windows as hot, without storing them.
+  // Adds the moves that store the tokens which fall among the sinks, or in the
+  // window being filled. They overwrite no token that is there.
+  void TopUp(const Incoming& incoming,
+             std::vector<kernels::Transcoding>& appends);
+  // Lists the other windows as hot, without storing them.
   void Admit(const Incoming& incoming, int64_t sealed);
   // Moves windows, which changes the slots of those after a deleted one. Memory
   // stays within the greater of the charges before and after.
@@ -98,8 +104,8 @@ class PageStore {
   WindowBlocks Allocate(const Storage& storage);
   void Free(const WindowBlocks& blocks, const Storage& storage);
 
-  void TopUp(const Incoming& incoming, int head,
-             std::vector<kernels::Transcoding>& transcodings);
+  void TopUpHead(const Incoming& incoming, int head,
+                 std::vector<kernels::Transcoding>& transcodings);
   void SetRung(const eviction::Move& move);
   void Delete(const eviction::Move& move);
   bool RestoreKeptCodes(const eviction::Move& move);
@@ -112,6 +118,7 @@ class PageStore {
   PoolState& pool_;
   Arena arena_;
   PageTable table_;
+  int64_t rearrangements_ = 0;
 };
 
 }  // namespace kvtide::internal

@@ -1,10 +1,8 @@
 #include "cachemgr/internal/sequence.h"
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -17,21 +15,7 @@
 namespace kvtide::internal {
 namespace {
 
-using eviction::Geometry;
 using eviction::Move;
-
-// Appends the incoming tokens of one head, cut where windows end.
-void AppendIncoming(const Geometry& geometry, const Incoming& incoming,
-                    int head, std::vector<kernels::WindowView>& views) {
-  for (int64_t start = incoming.position; start < incoming.end();) {
-    const int64_t window_end = geometry.Start(
-        start < geometry.sink_tokens ? 0 : geometry.FullWindows(start) + 1);
-    const int64_t end =
-        std::min({window_end, start + geometry.window_tokens, incoming.end()});
-    views.push_back(incoming.View(head, start, static_cast<int>(end - start)));
-    start = end;
-  }
-}
 
 // The moves that bring every pinned window to the hot rung.
 std::vector<Move> PinnedPromotions(const PageTable& table) {
@@ -55,13 +39,17 @@ Sequence::Sequence(std::shared_ptr<const Layout> layout, PoolState& pool)
     : layout_(std::move(layout)),
       pool_(pool),
       pages_(*layout_, pool),
-      policy_(layout_->new_policy->Clone()) {}
+      policy_(layout_->new_policy->Clone()),
+      open_(layout_->layers.size()) {}
 
-// The back end may still be using our pages, or writing our reports.
-Sequence::~Sequence() { pool_.backend().Synchronize(); }
+absl::Status Sequence::status() const {
+  KVTIDE_RETURN_IF_ERROR(pool_.backend().status());
+  return fault_;
+}
 
 absl::Status Sequence::Begin(int layer, const AttendRequest& request,
-                             std::vector<kernels::HeadJob>& jobs) {
+                             StepWork& work) {
+  KVTIDE_RETURN_IF_ERROR(status());
   KVTIDE_RETURN_IF_ERROR(CheckShapes(*layout_, layer, request));
   if (request.queries.tokens == 0) return absl::OkStatus();
   const Incoming incoming = {layer, pages_.table().layers[layer].tokens,
@@ -74,29 +62,11 @@ absl::Status Sequence::Begin(int layer, const AttendRequest& request,
       CheckValues(*layout_, layer, request, pool_.backend()));
   KVTIDE_RETURN_IF_ERROR(pages_.Reserve(room));
 
-  const LayerLayout& shape = layout_->layers[layer];
-  const std::span<const float> sink_logits =
-      layout_->options.layers[layer].sink_logits;
-  open_steps_.push_back(
-      {layer, request.queries.tokens, std::vector<HeadStep>(shape.kv_heads)});
-  for (int h = 0; h < shape.kv_heads; ++h) {
-    HeadStep& head = open_steps_.back().heads[h];
-    head.views.reserve(pages_.windows(layer, h).size() + layout_->sink_pages() +
-                       request.queries.tokens / shape.spec.window_tokens + 3);
-    pages_.AppendViews(layer, h, head.views);
-    AppendIncoming(layout_->geometry, incoming, h, head.views);
-    const int first = h * shape.group;
-    jobs.push_back(
-        {.spec = &shape.spec,
-         .queries = request.queries.SliceHeads(first, shape.group),
-         .output = request.output.SliceHeads(first, shape.group),
-         .sink_logits = sink_logits.empty()
-                            ? sink_logits
-                            : sink_logits.subspan(first, shape.group),
-         .position = incoming.position,
-         .windows = head.views,
-         .report = &head.report});
-  }
+  std::unique_ptr<Stretch>& stretch = open_[layer];
+  if (stretch != nullptr && !stretch->GoesOnWith(incoming)) Close(layer);
+  if (stretch == nullptr) stretch = std::make_unique<Stretch>(pages_, incoming);
+  stretch->AddJobs(incoming, request, pool_.backend(), work.jobs);
+  pages_.TopUp(incoming, work.appends);
   return absl::OkStatus();
 }
 
@@ -104,7 +74,8 @@ void Sequence::Finish(int layer, const KeyValues& fresh) {
   if (fresh.keys.tokens == 0) return;
   const Incoming incoming = {layer, pages_.table().layers[layer].tokens, fresh};
   pages_.Admit(incoming, SealedAt(pages_, layer, incoming.end()));
-  MeasureFilled(incoming, open_steps_.back());
+  open_[layer]->MeasureFilled(incoming, pool_.backend());
+  if (!open_[layer]->MayGoOn()) Close(layer);
   TakeInArrived();
   DropUnreachable(layer);
   const eviction::Step step = {layer, incoming.position, incoming.end(),
@@ -113,72 +84,30 @@ void Sequence::Finish(int layer, const KeyValues& fresh) {
   pages_.Place(incoming);
 }
 
-void Sequence::MeasureFilled(const Incoming& incoming, OpenStep& step) {
-  const int32_t first = layout_->geometry.FullWindows(incoming.position);
-  const int32_t count = layout_->geometry.FullWindows(incoming.end()) - first;
-  if (count == 0) return;
-  std::vector<kernels::Measurement> measurements;
-  for (int h = 0; h < std::ssize(step.heads); ++h) {
-    HeadStep& head = step.heads[h];
-    head.first_filled = first;
-    head.moments.resize(count);
-    const int slot = pages_.table().layers[step.layer].heads[h].SlotOf(first);
-    for (int i = 0; i < count; ++i) {
-      measurements.push_back({&layout_->layers[step.layer].spec,
-                              pages_.View(step.layer, h, slot + i, &incoming),
-                              &head.moments[i]});
-    }
-  }
-  pool_.backend().Measure(measurements);
-}
-
-void Sequence::TakeIn(const OpenStep& step) {
-  const Geometry& geometry = layout_->geometry;
-  for (int h = 0; h < std::ssize(step.heads); ++h) {
-    const HeadStep& head = step.heads[h];
-    const std::span<eviction::Window> windows = pages_.windows(step.layer, h);
-    // Both lists are in order, but windows may have gone since the step.
-    size_t view = 0;
-    for (eviction::Window& window : windows) {
-      const int64_t start = geometry.Start(window.index);
-      for (; view < head.views.size() &&
-             head.views[view].position < start + geometry.window_tokens;
-           ++view) {
-        if (head.views[view].position < start) continue;
-        window.mass += head.report.windows[view].mass;
-        window.far_square += head.report.windows[view].far_square;
-      }
-      const int32_t filled = window.index - head.first_filled;
-      if (filled >= 0 && filled < std::ssize(head.moments)) {
-        window.key_variance = head.moments[filled].key_variance;
-        window.value_energy = head.moments[filled].value_energy;
-      }
-    }
-    eviction::HeadEvidence evidence = {
-        .queries = step.queries,
-        .query_energy = head.report.query_energy,
-        .square_by_age = head.report.square_by_age,
-        .pairs_by_age = head.report.pairs_by_age,
-        .filled_windows = std::ssize(head.moments)};
-    for (const kernels::WindowMoments& moments : head.moments) {
-      evidence.value_energy += moments.value_energy;
-    }
-    policy_->Observe(step.layer, h, evidence);
-  }
+void Sequence::Close(int layer) {
+  if (open_[layer] == nullptr) return;
+  open_[layer]->Close();
+  closed_.push_back(std::move(open_[layer]));
 }
 
 void Sequence::TakeInArrived() {
-  const size_t in_flight = pool_.backend().report_lag();
-  for (; open_steps_.size() > in_flight; open_steps_.pop_front()) {
-    TakeIn(open_steps_.front());
+  for (; !closed_.empty() && closed_.front()->Arrived(); closed_.pop_front()) {
+    // Statistics that may hold NaN must not reach the policy.
+    if (!status().ok()) continue;
+    const absl::Status taken = closed_.front()->TakeIn(pages_, *policy_);
+    if (taken.ok()) continue;
+    fault_ = absl::InvalidArgumentError(
+        absl::StrCat(taken.message(),
+                     " (a device finds this after it has stored them, so "
+                     "reset the cache)"));
   }
 }
 
-const PageStore& Sequence::Settled() {
-  if (!open_steps_.empty()) pool_.backend().Synchronize();
-  for (const OpenStep& step : open_steps_) TakeIn(step);
-  open_steps_.clear();
-  return pages_;
+absl::Status Sequence::Settle() {
+  for (int l = 0; l < std::ssize(open_); ++l) Close(l);
+  if (!closed_.empty()) pool_.backend().Synchronize();
+  TakeInArrived();
+  return status();
 }
 
 void Sequence::DropUnreachable(int layer) {
@@ -196,7 +125,9 @@ void Sequence::DropUnreachable(int layer) {
 }
 
 void Sequence::Route(const eviction::Step& step) {
-  const PageTable& table = Settled().table();
+  // The budget holds even if the sequence has failed.
+  Settle().IgnoreError();
+  const PageTable& table = pages_.table();
   std::vector<eviction::LayerState> layers(table.layers.size());
   for (size_t l = 0; l < layers.size(); ++l) {
     layers[l].tokens = table.layers[l].tokens;
@@ -219,12 +150,13 @@ absl::Status Sequence::Truncate(int64_t tokens) {
         ", truncation reaches back to ", sealed,
         "; raise recent_tokens, or fork before adding the tokens"));
   }
-  Settled();
+  KVTIDE_RETURN_IF_ERROR(Settle());
   pages_.Truncate(tokens);
   return absl::OkStatus();
 }
 
 absl::Status Sequence::Pin(int64_t start, int64_t end) {
+  KVTIDE_RETURN_IF_ERROR(status());
   KVTIDE_RETURN_IF_ERROR(CheckRange("the pin's start", start, 0, kMaxTokens));
   KVTIDE_RETURN_IF_ERROR(CheckRange("the pin's end", end, start, kMaxTokens));
   const WindowRange range = {layout_->geometry.FullWindows(start),
@@ -247,13 +179,15 @@ absl::Status Sequence::Pin(int64_t start, int64_t end) {
   }
   // Listed anew, because routing changes slots.
   pages_.Apply(PinnedPromotions(pages_.table()));
-  return absl::OkStatus();
+  return status();
 }
 
 absl::StatusOr<std::unique_ptr<Sequence>> Sequence::Fork() {
+  KVTIDE_RETURN_IF_ERROR(Settle());
   std::unique_ptr<Sequence> copy = Blank();
-  KVTIDE_RETURN_IF_ERROR(copy->pages_.CopyFrom(Settled()));
+  KVTIDE_RETURN_IF_ERROR(copy->pages_.CopyFrom(pages_));
   copy->policy_ = policy_->Clone();
+  KVTIDE_RETURN_IF_ERROR(status());
   return copy;
 }
 

@@ -11,12 +11,19 @@
 #include "cachemgr/internal/layout.h"
 #include "cachemgr/internal/page_store.h"
 #include "cachemgr/internal/pool_state.h"
+#include "cachemgr/internal/stretch.h"
 #include "cachemgr/pool.h"
 #include "eviction/policy.h"
 #include "kernels/attention.h"
 #include "kernels/backend.h"
 
 namespace kvtide::internal {
+
+// What one layer of a whole batch asks of the back end.
+struct StepWork {
+  std::vector<kernels::HeadJob> jobs;
+  std::vector<kernels::Transcoding> appends;
+};
 
 // The state behind a Cache. It joins the kernels to the policy: statistics flow
 // from one to the other, and moves flow back. See Cache for the contracts.
@@ -25,18 +32,18 @@ class Sequence {
   Sequence(std::shared_ptr<const Layout> layout, PoolState& pool);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
-  ~Sequence();
 
   const Layout& layout() const { return *layout_; }
   const PageStore& pages() const { return pages_; }
-  // The same, with every statistic up to date.
-  const PageStore& Settled();
+  // The failure of the device, or of this sequence on it.
+  absl::Status status() const;
+  // Brings every statistic up to date, waiting for a device if need be.
+  absl::Status Settle();
 
   // A step has two halves, so that a whole batch can attend in between. Begin
-  // checks the request, secures its memory and appends its jobs; if it
-  // succeeds, the jobs must be run and Finish called, which cannot fail.
-  absl::Status Begin(int layer, const AttendRequest& request,
-                     std::vector<kernels::HeadJob>& jobs);
+  // checks the request, secures its memory and appends its work; if it
+  // succeeds, the work must be done and Finish called.
+  absl::Status Begin(int layer, const AttendRequest& request, StepWork& work);
   void Finish(int layer, const KeyValues& fresh);
 
   absl::Status Truncate(int64_t tokens);
@@ -45,25 +52,7 @@ class Sequence {
   std::unique_ptr<Sequence> Blank() const;
 
  private:
-  // What the back end was shown of one head in one step, and its answer.
-  struct HeadStep {
-    std::vector<kernels::WindowView> views;
-    kernels::HeadReport report;
-    int32_t first_filled = 0;
-    std::vector<kernels::WindowMoments> moments;  // From that window on.
-  };
-
-  // A step whose statistics have not been taken in. They may arrive late, as
-  // they do from a device, but are always taken in before the policy routes, so
-  // that lateness changes no decision.
-  struct OpenStep {
-    int layer = 0;
-    int64_t queries = 0;
-    std::vector<HeadStep> heads;
-  };
-
-  void MeasureFilled(const Incoming& incoming, OpenStep& step);
-  void TakeIn(const OpenStep& step);
+  void Close(int layer);
   void TakeInArrived();
   void DropUnreachable(int layer);
   void Route(const eviction::Step& step);
@@ -72,7 +61,11 @@ class Sequence {
   PoolState& pool_;
   PageStore pages_;
   std::unique_ptr<eviction::Policy> policy_;
-  std::list<OpenStep> open_steps_;  // Oldest first.
+  // Statistics may arrive late, but are all taken in before the policy routes,
+  // so that lateness changes no decision.
+  std::vector<std::unique_ptr<Stretch>> open_;  // By layer; null for none.
+  std::list<std::unique_ptr<Stretch>> closed_;  // Oldest first.
+  absl::Status fault_;
 };
 
 }  // namespace kvtide::internal

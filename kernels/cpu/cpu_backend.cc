@@ -76,7 +76,15 @@ void CpuBackend::Discard(std::byte* memory, int64_t bytes) {
   if (whole > 0) madvise(memory + skipped, whole, MADV_DONTNEED);
 }
 
-float CpuBackend::Magnitude(const Tokens& rows) {
+void CpuBackend::Upload(std::byte* to, std::span<const std::byte> from) {
+  std::copy(from.begin(), from.end(), to);
+}
+
+void CpuBackend::Download(std::span<std::byte> to, const std::byte* from) {
+  std::copy_n(from, to.size(), to.begin());
+}
+
+std::optional<float> CpuBackend::Magnitude(const Tokens& rows) {
   // Without their signs, floats order as integers do, and NaN comes last.
   int32_t largest[kMaxDim] = {};
   const int width = PaddedDim(rows.dim);
@@ -93,14 +101,16 @@ float CpuBackend::Magnitude(const Tokens& rows) {
   return std::bit_cast<float>(*std::max_element(largest, largest + width));
 }
 
-void CpuBackend::Measure(std::span<const Measurement> measurements) {
-  const int64_t count = std::ssize(measurements);
+void CpuBackend::Measure(const AttentionSpec& spec,
+                         std::span<const WindowView> windows,
+                         std::span<WindowMoments> results) {
+  const int64_t count = std::ssize(windows);
   threads_.ParallelFor(count, count * kPageOperations, [&](int64_t i, int) {
-    const auto& [spec, window, result] = measurements[i];
-    *result = {MeanSquare(isa_, window.keys, spec->Shape(Role::kKeys, window),
-                          About::kChannelMean),
-               MeanSquare(isa_, window.values,
-                          spec->Shape(Role::kValues, window), About::kZero)};
+    const WindowView& window = windows[i];
+    results[i] = {MeanSquare(isa_, window.keys, spec.Shape(Role::kKeys, window),
+                             About::kChannelMean),
+                  MeanSquare(isa_, window.values,
+                             spec.Shape(Role::kValues, window), About::kZero)};
   });
 }
 

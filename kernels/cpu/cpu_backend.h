@@ -3,7 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -21,18 +24,31 @@ class CpuBackend : public Backend {
       : isa_(isa), threads_(threads), attention_(isa, threads_) {}
 
   absl::string_view name() const override { return isa_.name; }
+  std::string device() const override { return "cpu"; }
+  absl::Status status() const override { return absl::OkStatus(); }
+  absl::Status CheckSupported(const AttentionSpec& /*spec*/) const override {
+    return absl::OkStatus();
+  }
+  void UseStream(Stream /*stream*/) override {}
 
+  // It costs nothing until it is written.
   absl::StatusOr<std::byte*> Allocate(int64_t bytes) override;
   void Free(std::byte* memory, int64_t bytes) override;
   void Discard(std::byte* memory, int64_t bytes) override;
+  void Upload(std::byte* to, std::span<const std::byte> from) override;
+  void Download(std::span<std::byte> to, const std::byte* from) override;
 
-  float Magnitude(const Tokens& rows) override;
+  std::optional<float> Magnitude(const Tokens& rows) override;
+  std::unique_ptr<Ledger> OpenLedger(
+      std::span<const HeadJob> /*heads*/) override {
+    return nullptr;
+  }
   void Attend(std::span<const HeadJob> jobs) override { attention_.Run(jobs); }
-  void Measure(std::span<const Measurement> measurements) override;
+  void Measure(const AttentionSpec& spec, std::span<const WindowView> windows,
+               std::span<WindowMoments> results) override;
   void Transcode(std::span<const Transcoding> moves) override;
   void Copy(std::span<const BlockCopy> copies) override;
 
-  int report_lag() const override { return 0; }
   void Synchronize() override {}
 
   int64_t scratch_bytes() const override { return attention_.scratch_bytes(); }

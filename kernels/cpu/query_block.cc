@@ -1,7 +1,6 @@
 #include "kernels/cpu/query_block.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -17,36 +16,12 @@ constexpr int64_t kMostSums = 128 << 10;
 constexpr int64_t kSpanTokens = 2048;
 constexpr int64_t kMostSpans = 16;
 
-// Counts pages from the first window; sinks are in page -1.
-int64_t PageOf(const AttentionSpec& spec, int64_t position) {
-  return position < spec.sink_tokens
-             ? -1
-             : (position - spec.sink_tokens) / kPageTokens;
-}
-
-// A block ends with its page, so all its queries are equally far from a window.
 int BlockTokens(const HeadJob& job, int64_t first_token) {
-  const int64_t position = job.position + first_token;
-  const int64_t page_end =
-      job.spec->sink_tokens + (PageOf(*job.spec, position) + 1) * kPageTokens;
   const int group = job.queries.heads;
   const int64_t rows = std::clamp<int64_t>(kMostSums / std::ssize(job.windows),
                                            2 * kFewestChunkRows, kMostRows);
-  const int64_t tokens = std::min(
-      {job.queries.tokens - first_token, page_end - position, rows / group});
+  const int64_t tokens = std::min(job.TokensInPage(first_token), rows / group);
   return tokens * group < kFewestChunkRows ? 1 : static_cast<int>(tokens);
-}
-
-std::span<const WindowView> Visible(const HeadJob& job, int64_t position,
-                                    int tokens) {
-  const int64_t oldest = job.spec->FirstVisible(position);
-  const auto first = std::partition_point(
-      job.windows.begin(), job.windows.end(),
-      [&](const WindowView& w) { return w.position + w.tokens <= oldest; });
-  return {first, std::partition_point(first, job.windows.end(),
-                                      [&](const WindowView& w) {
-                                        return w.position < position + tokens;
-                                      })};
 }
 
 // Converts one row's sums to a common maximum. Neighbouring windows mostly
@@ -73,7 +48,7 @@ QueryBlock::QueryBlock(const HeadJob& job, int64_t first_token)
     : job_(&job),
       first_token_(first_token),
       tokens_(BlockTokens(job, first_token)),
-      windows_(Visible(job, position(), tokens_)),
+      windows_(job.Visible(first_token, tokens_)),
       spans_(static_cast<int>(std::min(
           kMostSpans,
           CeilDiv<int64_t>(std::ssize(windows_) * job.spec->window_tokens,
@@ -186,21 +161,21 @@ void QueryBlock::MeasureQueries(const Isa& isa) {
 void QueryBlock::AddToReport() const {
   const AttentionSpec& spec = *job_->spec;
   HeadReport& report = *job_->report;
-  report.query_energy += query_energy_;
+  report.totals.query_energy += query_energy_;
   WindowMass* totals =
       report.windows.data() + (windows_.data() - job_->windows.data());
-  const int64_t query_page = PageOf(spec, position());
+  const int64_t query_page = spec.PageOf(position());
   for (size_t w = 0; w < windows_.size(); ++w) {
-    const int64_t page = PageOf(spec, windows_[w].position);
+    const int64_t page = spec.PageOf(windows_[w].position);
     if (page < 0) continue;
     totals[w].mass += masses_[w].mass;
-    const auto age = static_cast<uint64_t>(query_page - page);
+    const int64_t age = query_page - page;
     if (age < kFarPages) continue;
-    const int bucket = std::min(63 - std::countl_zero(age), kAgeBuckets - 1);
+    const int bucket = AgeBucket(age);
     totals[w].far_square += masses_[w].far_square;
-    report.square_by_age[bucket] += masses_[w].far_square;
+    report.totals.square_by_age[bucket] += masses_[w].far_square;
     // A window may come in two parts: one stored, one the caller's.
-    report.pairs_by_age[bucket] +=
+    report.totals.pairs_by_age[bucket] +=
         static_cast<double>(tokens_ * windows_[w].tokens) / spec.window_tokens;
   }
 }

@@ -43,14 +43,21 @@ Array Import(const char* name, nb::handle object) {
 }
 
 template <typename View, typename Array>
-View ViewOf(const char* name, const Array& array, nb::handle object) {
+View ViewOf(const char* name, const Array& array, nb::handle object,
+            const std::string& device) {
   const DType dtype = DTypeOf(name, array.dtype(), object);
   const auto refuse = [&](const auto&... why) {
     throw nb::value_error(absl::StrCat(name, why...).c_str());
   };
-  if (array.device_type() != nb::device::cpu::value) {
-    refuse(" is on device ", Attribute(object, "device"),
-           "; move it to the CPU");
+  std::string its_device = "cpu";
+  if (array.device_type() == nb::device::cuda::value) {
+    its_device = absl::StrCat("cuda:", array.device_id());
+  } else if (array.device_type() != nb::device::cpu::value) {
+    its_device = Attribute(object, "device");
+  }
+  if (its_device != device) {
+    refuse(" is on device ", its_device, ", but the cache is on ", device,
+           "; move it there");
   }
   if (array.ndim() != 3) {
     refuse(" has shape ", Attribute(object, "shape"),
@@ -71,13 +78,13 @@ View ViewOf(const char* name, const Array& array, nb::handle object) {
 
 Tokens BorrowedArrays::Read(const char* name, nb::handle object) {
   held_.push_back(Import<nb::ndarray<nb::ro>>(name, object));
-  return ViewOf<Tokens>(name, held_.back(), object);
+  return ViewOf<Tokens>(name, held_.back(), object, device_);
 }
 
 MutableTokens BorrowedArrays::Write(const char* name, nb::handle object) {
   const auto array = Import<nb::ndarray<>>(name, object);
   held_.emplace_back(array);
-  return ViewOf<MutableTokens>(name, array, object);
+  return ViewOf<MutableTokens>(name, array, object, device_);
 }
 
 }  // namespace kvtide::python

@@ -4,6 +4,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/tokens.h"
@@ -14,10 +16,14 @@ namespace kvtide::python {
 // the wrong kind raises TypeError or ValueError, with `name` in the message.
 class BorrowedArrays {
  public:
+  // The arrays must all be on `device`, such as "cuda:0".
+  explicit BorrowedArrays(std::string device) : device_(std::move(device)) {}
+
   Tokens Read(const char* name, nanobind::handle object);
   MutableTokens Write(const char* name, nanobind::handle object);
 
  private:
+  std::string device_;
   std::vector<nanobind::ndarray<nanobind::ro>> held_;
 };
 

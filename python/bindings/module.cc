@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
@@ -31,10 +32,18 @@ class BudgetError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+class DeviceError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const std::string message(status.message());
   if (absl::IsResourceExhausted(status)) throw BudgetError(message);
+  if (absl::IsUnavailable(status) || absl::IsInternal(status)) {
+    throw DeviceError(message);
+  }
   throw std::invalid_argument(message);
 }
 
@@ -51,8 +60,9 @@ nb::object ToNumPy(std::vector<T>& values) {
 
 // Each request is (cache, queries, keys, values, output). Raises the first
 // failure; the other requests have run.
-void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch) {
-  BorrowedArrays arrays;
+void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch,
+            uintptr_t stream) {
+  BorrowedArrays arrays(pool.device());
   std::vector<AttendRequest> requests;
   requests.reserve(batch.size());
   for (const nb::tuple& item : batch) {
@@ -63,7 +73,10 @@ void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch) {
          arrays.Write("output", item[4])});
   }
   const nb::gil_scoped_release unlocked;
-  for (const absl::Status& status : pool.Attend(layer, requests)) Check(status);
+  for (const absl::Status& status :
+       pool.Attend(layer, requests, {std::bit_cast<void*>(stream)})) {
+    Check(status);
+  }
 }
 
 void BindOptions(nb::module_& m) {
@@ -95,6 +108,7 @@ void BindOptions(nb::module_& m) {
       .def_rw("kv_types", &CacheOptions::kv_types);
   nb::class_<PoolOptions>(m, "PoolOptions")
       .def(nb::init())
+      .def_rw("device", &PoolOptions::device)
       .def_rw("threads", &PoolOptions::threads)
       .def_rw("kernels", &PoolOptions::kernels);
 }
@@ -135,7 +149,8 @@ void BindCache(nb::module_& m) {
       .def_static("create",
                   [](const PoolOptions& o) { return Unwrap(Pool::Create(o)); })
       .def("attend", Attend)
-      .def("kernels", &Pool::kernels);
+      .def("kernels", &Pool::kernels)
+      .def("device", &Pool::device);
   nb::class_<Cache>(m, "Cache")
       .def_static("create",
                   [](const CacheOptions& options, const Pool& pool) {
@@ -174,6 +189,8 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param)
   namespace python = kvtide::python;
   const nanobind::exception<python::BudgetError> budget_error(
       m, "BudgetError", PyExc_MemoryError);
+  const nanobind::exception<python::DeviceError> device_error(
+      m, "DeviceError", PyExc_RuntimeError);
   python::BindOptions(m);
   python::BindReports(m);
   python::BindCache(m);

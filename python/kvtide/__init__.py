@@ -7,9 +7,9 @@ cache for transformers. Modules and names that begin with an underscore are inte
 from importlib.metadata import version as _version
 
 from kvtide._cache import Cache
-from kvtide._core import BudgetError
+from kvtide._core import BudgetError, DeviceError
 from kvtide._options import Layer
 from kvtide._reports import KeptRows, Stats, TierSpan
 
 __version__ = _version("kvtide")
-__all__ = ["BudgetError", "Cache", "KeptRows", "Layer", "Stats", "TierSpan"]
+__all__ = ["BudgetError", "Cache", "DeviceError", "KeptRows", "Layer", "Stats", "TierSpan"]

@@ -7,33 +7,16 @@ from typing import Any
 import numpy as np
 
 from kvtide import _core, _options
+from kvtide._arrays import current_stream, output_for, readable, ready_on
 from kvtide._options import Layer
 from kvtide._reports import KeptRows, Stats, TierSpan
-
-
-def readable(array: Any) -> Any:
-    """The array as the library can read it: with a contiguous last axis, and no gradient."""
-    if isinstance(array, np.ndarray):
-        return array.copy() if array.ndim and array.strides[-1] != array.itemsize else array
-    if hasattr(array, "requires_grad"):  # A torch tensor.
-        array = array.detach() if array.requires_grad else array
-        return array.contiguous() if array.ndim and array.stride(-1) != 1 else array
-    return array
-
-
-def _output_for(queries: Any, value_dim: int) -> Any:
-    shape = (*getattr(queries, "shape", ())[:2], value_dim)
-    if hasattr(queries, "new_empty"):
-        return queries.new_empty(shape)
-    is_half = isinstance(queries, np.ndarray) and queries.dtype == np.float16
-    return np.empty(shape, np.float16 if is_half else np.float32)
 
 
 class Cache:
     """The keys and values of one sequence, under a byte budget.
 
     A call that raises has changed nothing: ValueError or TypeError for bad input, and BudgetError
-    for what cannot fit.
+    for what cannot fit. A GPU that is missing, or has failed, raises DeviceError.
 
     Args:
         layers: A count of equal layers, whose shape is given by the fields of `Layer` as keyword
@@ -41,7 +24,7 @@ class Cache:
         budget: Bytes, a size such as "64MiB", or a share such as "10%" of a 16-bit cache of
             `max_tokens`.
         **options: `max_tokens`, `policy`, `hot_dtype`, `sink_tokens`, `recent_tokens`, `kv_types`,
-            `threads` and `kernels`; see docs/api.md.
+            `device`, `threads` and `kernels`; see docs/api.md.
     """
 
     def __init__(self, layers: int | Sequence[Layer], *, budget: str | int, **options: Any) -> None:
@@ -49,22 +32,38 @@ class Cache:
         self._pool = _core.Pool.create(pool_options)
         self._native = _core.Cache.create(cache_options, self._pool)
         self._layers = self._native.options().layers
+        self._device = self._pool.device()
 
     @property
     def kernels(self) -> str:
         """The kernels in use, such as "avx2"."""
         return self._pool.kernels()
 
-    def attend(self, layer: int, q: Any, k: Any, v: Any) -> Any:
+    @property
+    def device(self) -> str:
+        """Where the pages are: "cpu" or "cuda:N"."""
+        return self._device
+
+    def attend(
+        self, layer: int, q: Any, k: Any, v: Any, *, out: Any = None, stream: int | None = None
+    ) -> Any:
         """Attends `q` over the layer's cached tokens and, causally, over `k`; then stores k and v.
 
         The arrays are NumPy or DLPack, of shape [tokens, heads, dim], in float32, float16 or
-        bfloat16. The output is [tokens, query_heads, value_dim]: a torch tensor if `q` is one, and
-        otherwise a NumPy array.
+        bfloat16. The output is [tokens, query_heads, value_dim]: `out` if that is given, a torch
+        tensor if `q` is one, and otherwise a NumPy array.
+
+        On a GPU the work is only put on `stream`, a cudaStream_t: by default torch's current one,
+        or else the default stream. A NaN is then reported by a later call, and until `reset`.
         """
-        output = _output_for(q, self._layer(layer).value_dim)
-        self._pool.attend(layer, [(self._native, readable(q), readable(k), readable(v), output)])
-        return output
+        value_dim = self._layer(layer).value_dim
+        out = output_for(q, value_dim, self._device) if out is None else out
+        stream = current_stream(q) if stream is None else stream
+        arrays = [readable(q), readable(k), readable(v), out]
+        if self._device != "cpu":
+            arrays = [ready_on(stream, array) for array in arrays]
+        self._pool.attend(layer, [(self._native, *arrays)], stream)
+        return out
 
     def truncate(self, tokens: int) -> None:
         """Forgets the positions from `tokens` on. It reaches back about `recent_tokens`."""
@@ -129,4 +128,5 @@ def attend_batch(layer: int, requests: Sequence[tuple[Cache, Any, Any, Any, Any]
     """One call for forks of one cache; each request is (cache, q, k, v, output)."""
     if requests:
         batch = [(cache._native, q, k, v, output) for cache, q, k, v, output in requests]
-        requests[0][0]._pool.attend(layer, batch)
+        cache, q, *_ = requests[0]
+        cache._pool.attend(layer, batch, current_stream(q))

@@ -42,11 +42,12 @@ class Options(TypedDict, total=False):
     sink_tokens: int | None
     recent_tokens: int | None
     kv_types: str | Sequence[str] | None
+    device: str | None
     threads: int | None
     kernels: str | None
 
 
-_POOL_OPTIONS = ("threads", "kernels")
+_POOL_OPTIONS = ("device", "threads", "kernels")
 _LAYER_OPTIONS = tuple(field.name for field in dataclasses.fields(Layer))
 _REQUIRED_LAYER_OPTIONS = _LAYER_OPTIONS[:3]
 _MAX_LAYERS = 1024
@@ -101,6 +102,8 @@ def translate(
     check_names(options, also=["layers", *_LAYER_OPTIONS])
     given = {name: value for name, value in options.items() if value is not None}
     shape = {name: given.pop(name) for name in _LAYER_OPTIONS if name in given}
+    if "device" in given:
+        given["device"] = str(given["device"])  # It may be a torch.device.
     pool = _core.PoolOptions()
     _assign(pool, {name: given.pop(name, None) for name in _POOL_OPTIONS})
 

@@ -20,6 +20,7 @@ struct ReplayCommand {
   Question question;  // Less its path and digest.
   ReplayOptions
       options;  // Its policies are those to show beside the candidate.
+  std::string kernels;
   std::optional<int64_t> prompt_tokens;
   bool require_integrate = false;
   bool json = false;

@@ -51,7 +51,8 @@ void AddList(CLI::App& app, const std::string& flag,
       });
 }
 
-void DefineCacheOptions(CLI::App& app, ReplayOptions& options) {
+void DefineCacheOptions(CLI::App& app, ReplayCommand& command) {
+  ReplayOptions& options = command.options;
   app.option_defaults()->group("Cache options");
   app.add_option_function<std::string>(
       "--hot-dtype",
@@ -71,10 +72,10 @@ void DefineCacheOptions(CLI::App& app, ReplayOptions& options) {
       ->transform(AtLeast(0));
   app.add_option("--kv-types", options.kv_types,
                  "formats for the fixed policy, such as tide8/tide4");
-  app.add_option("--threads", options.pool.threads,
+  app.add_option("--threads", options.threads,
                  "(default: one a processor, at most 8)")
       ->transform(AtLeast(1));
-  app.add_option("--kernels", options.pool.kernels,
+  app.add_option("--kernels", command.kernels,
                  "avx2 or reference (default: the fastest available)");
 }
 
@@ -102,8 +103,9 @@ void Define(CLI::App& app, ReplayCommand& command) {
          "--require", [&](const auto&) { command.require_integrate = true; },
          "exit with 1 unless every verdict is this")
       ->check(CLI::IsMember({"integrate"}));
-  app.add_option("--device", command.question.device,
-                 "where latency is to be observed (default: cpu)")
+  app.add_option(
+         "--device", command.question.device,
+         "where to run and observe latency: cpu (the default), cuda or cuda:N")
       ->transform([](const auto& name) { return absl::AsciiStrToLower(name); });
   app.add_option("--prompt-tokens", command.prompt_tokens,
                  "tokens to give in chunks (default: the trace's, or all but "
@@ -122,7 +124,7 @@ void Define(CLI::App& app, ReplayCommand& command) {
   app.add_option("--emit-contract", command.contract_path,
                  "write a qevicteval/v1 request; - is standard output")
       ->type_name("FILE");
-  DefineCacheOptions(app, command.options);
+  DefineCacheOptions(app, command);
 }
 
 void Define(CLI::App& app, AdjudicateCommand& command) {

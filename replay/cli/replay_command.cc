@@ -65,6 +65,20 @@ absl::Status Check(const ReplayCommand& command) {
   return absl::OkStatus();
 }
 
+// A pool on the device asked for; or on the CPU, with the reason noted.
+absl::StatusOr<Pool> OpenPool(ReplayCommand& command) {
+  PoolOptions options = {command.question.device, command.options.threads};
+  if (const auto probe = Pool::Create(options);
+      !probe.ok() && options.device != "cpu") {
+    const absl::string_view why = probe.status().message();
+    command.question.unobservable =
+        std::string(why.substr(0, why.rfind("; use")));
+    options.device = "cpu";
+  }
+  options.kernels = command.kernels;
+  return Pool::Create(options);
+}
+
 // What the traces have given so far, besides the printed reports.
 struct Outputs {
   Page page;
@@ -72,6 +86,7 @@ struct Outputs {
 };
 
 absl::StatusOr<std::vector<v1::Report>> ReplayFile(const ReplayCommand& command,
+                                                   const Pool& pool,
                                                    const std::string& path,
                                                    Outputs& outputs) {
   KVTIDE_ASSIGN_OR_RETURN(const OpenFile file, Open(path));
@@ -102,7 +117,8 @@ absl::StatusOr<std::vector<v1::Report>> ReplayFile(const ReplayCommand& command,
       if (done < total) std::cerr << "replaying: " << 100 * done / total << '%';
     };
   }
-  KVTIDE_ASSIGN_OR_RETURN(const Replayed replayed, Replay(*trace, options));
+  KVTIDE_ASSIGN_OR_RETURN(const Replayed replayed,
+                          Replay(*trace, options, pool));
   for (const BudgetRun& run : replayed.budgets) {
     reports.push_back(Judge(question, options, *trace, replayed, run));
   }
@@ -122,13 +138,14 @@ absl::StatusOr<int> Run(ReplayCommand command) {
   command.options.policies.push_back(command.question.candidate);
   if (command.contract_path) command.options.policies.emplace_back("qevict");
   KVTIDE_RETURN_IF_ERROR(Check(command));
+  KVTIDE_ASSIGN_OR_RETURN(const Pool pool, OpenPool(command));
 
   const bool prints = command.html_path != "-" && command.contract_path != "-";
   const char* gap = "";
   int status = 0;
   Outputs outputs;
   for (const std::string& path : command.traces) {
-    const auto reports = ReplayFile(command, path, outputs);
+    const auto reports = ReplayFile(command, pool, path, outputs);
     KVTIDE_RETURN_IF_ERROR(About(path, reports.status()));
     for (const v1::Report& report : *reports) {
       if (command.require_integrate &&

@@ -101,12 +101,15 @@ absl::StatusOr<double> TimeRecovery(const PolicyRun& run,
   const Cache& cache = run.arm.cache();
   std::vector<double> times;
   for (const auto& head : heads) {
-    const TierMap map = run.arm.Map(head.layer, head.kv_head);
+    KVTIDE_ASSIGN_OR_RETURN(const TierMap map,
+                            run.arm.Map(head.layer, head.kv_head));
     for (int64_t w = 0; w < map.older_windows && times.size() < kSamples; ++w) {
       if (map.windows[w].tier != Tier::kWarm) continue;
       KVTIDE_ASSIGN_OR_RETURN(Cache copy, cache.Fork());
+      KVTIDE_RETURN_IF_ERROR(cache.pool().Synchronize());
       const Stopwatch watch;
-      const absl::Status pinned = copy.Pin(map.Start(w), map.End(w));
+      absl::Status pinned = copy.Pin(map.Start(w), map.End(w));
+      pinned.Update(cache.pool().Synchronize());
       const double ns = watch.ns();
       KVTIDE_RETURN_IF_ERROR(About("cannot time a recovery", pinned));
       const int64_t moves = copy.stats().promotions - cache.stats().promotions;
@@ -147,7 +150,7 @@ absl::StatusOr<v1::ContractRequest> EmitContract(const Question& question,
   pins.set_recipe_source(kRecipeSource);
   pins.set_runtime_id(kRuntimeId);
   pins.set_runtime_version("kvtide-" KVTIDE_VERSION "-" + replayed.kernels);
-  if (!question.observable()) return request;
+  if (question.unobservable) return request;
 
   KVTIDE_ASSIGN_OR_RETURN(const MappedFile self,
                           MappedFile::Open("/proc/self/exe"));
@@ -156,7 +159,7 @@ absl::StatusOr<v1::ContractRequest> EmitContract(const Question& question,
   v1::ContractRequest::Runtime& runtime = *request.mutable_runtime();
   runtime.set_evidence("observed");
   runtime.set_platform(HostPlatform());
-  runtime.set_device(HostProcessor());
+  runtime.set_device(HostDevice(replayed.device));
   runtime.set_command(command);
   runtime.set_captured_at(
       absl::FormatTime(absl::RFC3339_sec, absl::Now(), absl::UTCTimeZone()));

@@ -19,15 +19,12 @@ using test::FailsWith;
 using test::Feed;
 using test::Fingerprint;
 using test::IsOk;
+using test::NewCache;
 using test::SmallOptions;
 using test::SpanAt;
 
 class CacheTest : public ::testing::Test {
  protected:
-  static Cache Make(const CacheOptions& options) {
-    return Cache::Create(options).value();
-  }
-
   // One layer with one head, whose keys say which window they are in: channel w
   // is set in window w.
   static CacheOptions MarkedOptions(const std::string& policy, int tokens,
@@ -61,14 +58,14 @@ class CacheTest : public ::testing::Test {
 // Pitfalls 1 and 9.
 TEST_F(CacheTest, CountsEveryTokenAndNeverPassesTheBudget) {
   for (const char* policy : {"adaptive", "recent"}) {
-    Cache cache = Make(SmallOptions(policy, 128));
+    Cache cache = NewCache(SmallOptions(policy, 128));
     Feed(cache, 300, 1, random_);
     EXPECT_EQ(cache.stats().tokens_seen, 300);
     EXPECT_EQ(cache.Read(1, 0)->positions.back(), 299);
     Feed(cache, 1000, 5, random_);
     Feed(cache, 500, 500, random_);
     const CacheStats stats = cache.stats();
-    EXPECT_EQ(stats.budget_bytes, 128 * 2 * 2 * 128);
+    EXPECT_EQ(stats.budget_bytes, 128 * 2 * 2 * 256);
     EXPECT_LE(stats.peak_bytes, stats.budget_bytes);
     EXPECT_GT(stats.cold_windows, 0);
   }
@@ -77,7 +74,7 @@ TEST_F(CacheTest, CountsEveryTokenAndNeverPassesTheBudget) {
 // Pitfalls 2 and 34.
 TEST_F(CacheTest, SinksAndPinnedTokensStayExact) {
   for (const char* policy : {"adaptive", "qevict", "evict", "recent"}) {
-    Cache cache = Make(SmallOptions(policy, 200));
+    Cache cache = NewCache(SmallOptions(policy, 200));
     ASSERT_THAT(cache.Pin(0, 48), IsOk());
     Feed(cache, 48, 48, random_);
     const KeptRows before = cache.Read(0, 1).value();
@@ -103,7 +100,7 @@ TEST_F(CacheTest, SinksAndPinnedTokensStayExact) {
 }
 
 TEST_F(CacheTest, APinPromotesWhatIsWarmWithinTheBudget) {
-  Cache cache = Make(SmallOptions("adaptive", 300));
+  Cache cache = NewCache(SmallOptions("adaptive", 300));
   Feed(cache, 800, 100, random_);
   ASSERT_EQ(SpanAt(cache, 0, 0, 700).tier, Tier::kWarm);
   ASSERT_THAT(cache.Pin(690, 720), IsOk());
@@ -119,7 +116,7 @@ TEST_F(CacheTest, APinPromotesWhatIsWarmWithinTheBudget) {
 
 // Pitfall 34.
 TEST_F(CacheTest, WithNoDeletionRunningOutIsAnErrorAtTheFirstLayer) {
-  Cache cache = Make(SmallOptions("fixed", 200));
+  Cache cache = NewCache(SmallOptions("fixed", 200));
   absl::Status status;
   std::string before;
   while (status.ok()) {
@@ -141,12 +138,12 @@ TEST_F(CacheTest, BytesFollowKvHeadsAndOneQueryHeadIsEnoughToScore) {
   for (const auto [query_heads, kv_heads] :
        {std::array{8, 2}, {8, 1}, {14, 2}, {4, 4}}) {
     Cache cache =
-        Make({.layers = {{query_heads, kv_heads, 64}}, .budget = "1GiB"});
+        NewCache({.layers = {{query_heads, kv_heads, 64}}, .budget = "1GiB"});
     Feed(cache, 100, 100, random_);
     EXPECT_EQ(cache.stats().hot_bytes, 100 * kv_heads * 64 * 4);
 
     Cache marked =
-        Make(MarkedOptions("adaptive", 1000, query_heads / kv_heads));
+        NewCache(MarkedOptions("adaptive", 1000, query_heads / kv_heads));
     FeedMarked(marked, 32, 200, 2);
     EXPECT_GT(SpanAt(marked, 0, 0, 4 + 64).score,
               SpanAt(marked, 0, 0, 4 + 96).score + 100);
@@ -157,7 +154,7 @@ TEST_F(CacheTest, BytesFollowKvHeadsAndOneQueryHeadIsEnoughToScore) {
 TEST_F(CacheTest, AWarmWindowIsFoundAgainAndPromotedByQEvict) {
   for (const std::string policy : {"qevict", "evict"}) {
     CacheOptions options = MarkedOptions(policy, 37 + 160);
-    Cache cache = Make(options);
+    Cache cache = NewCache(options);
     FeedMarked(cache, 8, 5 + 8 * 30, 3);
     const int64_t position = 5 + 8 * 20;
     EXPECT_EQ(SpanAt(cache, 0, 0, 5 + 8 * 3).tier, Tier::kHot);
@@ -173,7 +170,7 @@ TEST_F(CacheTest, AWarmWindowIsFoundAgainAndPromotedByQEvict) {
 
 // Pitfall 6.
 TEST_F(CacheTest, AdaptiveFindsAWarmWindowAndThenKeepsIt) {
-  Cache cache = Make(MarkedOptions("adaptive", 300));
+  Cache cache = NewCache(MarkedOptions("adaptive", 300));
   FeedMarked(cache, 32, 4 + 32 * 23, 3);
   const int64_t position = 4 + 32 * 20;
   ASSERT_EQ(SpanAt(cache, 0, 0, position).tier, Tier::kWarm);
@@ -187,7 +184,7 @@ TEST_F(CacheTest, AThousandPromotionsAndDemotionsAddNoError) {
   CacheOptions options = MarkedOptions("qevict", 5 + 27);  // One hot slot.
   options.recent_tokens = 0;
   options.layers[0].rope_frequencies = {0.5, 0.01};
-  Cache cache = Make(options);
+  Cache cache = NewCache(options);
   Call prompt = Call::Gaussian(cache.options().layers[0], 5 + 16, random_);
   for (int t = 5; t < 21; ++t) prompt.keys.Row(t, 0)[t < 13 ? 60 : 61] += 30;
   ASSERT_THAT(prompt.On(cache, 0), IsOk());
@@ -213,7 +210,7 @@ TEST_F(CacheTest, AThousandPromotionsAndDemotionsAddNoError) {
 TEST_F(CacheTest, ResetLeavesNoTrace) {
   for (const char* policy :
        {"adaptive", "qevict", "evict", "recent", "fixed"}) {
-    Cache cache = Make(SmallOptions(policy, 250));
+    Cache cache = NewCache(SmallOptions(policy, 250));
     std::vector<std::vector<float>> outputs;
     for (const unsigned prompt : {1, 2, 1}) {
       test::Random random(prompt);
@@ -228,7 +225,7 @@ TEST_F(CacheTest, ResetLeavesNoTrace) {
 
 // Pitfall 11.
 TEST_F(CacheTest, RejectedDraftsAreGone) {
-  Cache cache = Make(SmallOptions("adaptive", 128));
+  Cache cache = NewCache(SmallOptions("adaptive", 128));
   Feed(cache, 4 + 32 * 9 - 2, 30, random_);
   Feed(cache, 5, 5, random_);
   ASSERT_THAT(cache.Truncate(4 + 32 * 9 - 1), IsOk());
@@ -245,7 +242,7 @@ TEST_F(CacheTest, RejectedDraftsAreGone) {
 
 // Pitfall 12.
 TEST_F(CacheTest, NothingIsLostWhileTheDenseCacheFits) {
-  Cache cache = Make(SmallOptions("adaptive", 2000));
+  Cache cache = NewCache(SmallOptions("adaptive", 2000));
   while (cache.stats().warm_windows + cache.stats().cold_windows == 0)
     Feed(cache, 1, 1, random_);
   EXPECT_GT(cache.stats().tokens_seen,
@@ -255,7 +252,7 @@ TEST_F(CacheTest, NothingIsLostWhileTheDenseCacheFits) {
 TEST_F(CacheTest, DecodingRoutesOnceAWindowAndWastesLittle) {
   CacheOptions options = {.budget = "10%", .max_tokens = 4096};
   options.layers.assign(6, {.query_heads = 2, .kv_heads = 2, .head_dim = 64});
-  Cache cache = Make(options);
+  Cache cache = NewCache(options);
   Feed(cache, 1500, 500, random_);
   Feed(cache, 64, 1, random_);
   int routings = 0;
@@ -276,29 +273,28 @@ TEST_F(CacheTest, DecodingRoutesOnceAWindowAndWastesLittle) {
 
 // Pitfall 16.
 TEST_F(CacheTest, ASlidingLayerStopsGrowing) {
-  Cache cache = Make({.layers = {{.query_heads = 1,
-                                  .kv_heads = 1,
-                                  .head_dim = 32,
-                                  .sliding_window = 50}},
-                      .budget = "1GiB"});
+  Cache cache = NewCache({.layers = {{.query_heads = 1,
+                                      .kv_heads = 1,
+                                      .head_dim = 64,
+                                      .sliding_window = 50}},
+                          .budget = "1GiB"});
   Feed(cache, 3000, 1000, random_);
   EXPECT_LE(cache.stats().hot_windows, 4);
-  EXPECT_LT(cache.stats().peak_bytes, 32 << 10);
+  EXPECT_LT(cache.stats().peak_bytes, 64 << 10);
 }
 
 // Pitfall 19.
 TEST_F(CacheTest, ALearnedSinkIsCountedOnce) {
-  Cache cache = Make({.layers = {{.query_heads = 1,
-                                  .kv_heads = 1,
-                                  .head_dim = 3,
-                                  .sink_logits = {0}}},
-                      .budget = "1MiB",
-                      .sink_tokens = 1});
+  Cache cache = NewCache({.layers = {{.query_heads = 1,
+                                      .kv_heads = 1,
+                                      .head_dim = 64,
+                                      .sink_logits = {0}}},
+                          .budget = "1MiB",
+                          .sink_tokens = 1});
   // One key is a sink token, one is stored in a window, and one is fresh.
-  Call call = {{1, 1, 3}, {1, 1, 3}, {1, 1, 3}, {1, 1, 3}};
+  Call call = {{1, 1, 64}, {1, 1, 64}, {1, 1, 64}, {1, 1, 64}};
   for (int t = 0; t < 3; ++t) {
-    call.values.data = {0, 0, 0};
-    call.values.data[t] = 1;
+    for (int c = 0; c < 64; ++c) call.values.data[c] = c % 3 == t ? 1 : 0;
     ASSERT_THAT(call.On(cache, 0), IsOk());
   }
   EXPECT_THAT(call.output.data, ::testing::Each(::testing::FloatEq(0.25)));
@@ -307,14 +303,16 @@ TEST_F(CacheTest, ALearnedSinkIsCountedOnce) {
 // Pitfall 20.
 TEST_F(CacheTest, AHugeValueStaysFiniteInBf16AndIsRefusedInF16) {
   for (const char* policy : {"adaptive", "qevict", "fixed"}) {
-    CacheOptions options = SmallOptions(policy, 250);
-    Cache f16 = Make(options);
+    CacheOptions options = SmallOptions(policy, 200);
+    Cache f16 = NewCache(options);
     options.hot_dtype = DType::kBF16;
-    Cache cache = Make(options);
+    Cache cache = NewCache(options);
     Call call = Call::Gaussian(cache.options().layers[0], 300, random_);
     call.keys.Row(40, 0)[3] = call.values.Row(90, 1)[5] = -131072;
-    EXPECT_THAT(call.On(f16, 0), FailsWith(StatusCode::kInvalidArgument,
-                                           "set hot_dtype to bf16"));
+    absl::Status refusal = call.On(f16, 0);
+    refusal.Update(f16.Tiers(0, 0).status());  // A device tells later.
+    EXPECT_THAT(refusal, FailsWith(StatusCode::kInvalidArgument,
+                                   "set hot_dtype to bf16"));
     ASSERT_THAT(call.On(cache, 0), IsOk());
     for (const float x : Feed(cache, 60, 1, random_))
       ASSERT_TRUE(std::isfinite(x));
@@ -325,8 +323,8 @@ TEST_F(CacheTest, AHugeValueStaysFiniteInBf16AndIsRefusedInF16) {
 // Pitfall 26.
 TEST_F(CacheTest, ALongerPromptHasTheSamePeakAndScratch) {
   Cache cache =
-      Make({.layers = {{.query_heads = 1, .kv_heads = 1, .head_dim = 16}},
-            .budget = "32KiB"});
+      NewCache({.layers = {{.query_heads = 1, .kv_heads = 1, .head_dim = 64}},
+                .budget = "96KiB"});
   Feed(cache, 8 << 10, 512, random_);
   const CacheStats shorter = cache.stats();
   Feed(cache, 24 << 10, 512, random_);

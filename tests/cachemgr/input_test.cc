@@ -65,7 +65,7 @@ TEST(Options, EachBadOneIsNamed) {
   EXPECT_THAT(CreateWith([](auto& o) { o.layers[0].sink_logits = {1}; }),
               Invalid("4 query heads"));
   EXPECT_THAT(
-      CreateWith([](auto& o) { o.layers[0].rope_frequencies.resize(17); }),
+      CreateWith([](auto& o) { o.layers[0].rope_frequencies.resize(33); }),
       Invalid("rope"));
   EXPECT_THAT(CreateWith([](auto& o) { o.policy = "lru"; }),
               Invalid("adaptive, qevict"));
@@ -88,6 +88,15 @@ TEST(Options, EachBadOneIsNamed) {
       CreateWith([](auto& o) { o.policy = "qevict", o.recent_tokens = 30; }),
       Invalid("multiple of 8"));
   EXPECT_THAT(Pool::Create({.threads = -1}).status(), Invalid("threads is -1"));
+  for (const char* device : {"gpu", "cuda:", "cuda:-1", ""}) {
+    EXPECT_THAT(Pool::Create({.device = device}).status(),
+                Invalid("must be cpu, cuda or cuda:N"));
+  }
+  EXPECT_THAT(Pool::Create({.device = "cuda", .kernels = "avx2"}).status(),
+              Invalid("leave kernels unset"));
+  EXPECT_THAT(Pool::Create({.device = "cuda:999"}).status(),
+              test::FailsWith(absl::StatusCode::kUnavailable,
+                              "use the device \"cpu\""));
   EXPECT_THAT(Pool::Create({.kernels = "mmx"}).status(), Invalid("reference"));
 }
 
@@ -124,9 +133,9 @@ TEST(Attend, RefusesBadCallsAndChangesNothing) {
   EXPECT_THAT(attend(2, [](Call&) {}),
               Invalid("layer is 2, but must be from 0 to 1"));
   EXPECT_THAT(attend(0, [](Call& c) { c.keys.tokens = 2; }),
-              Invalid("keys has shape [2, 2, 32]"));
+              Invalid("keys has shape [2, 2, 64]"));
   EXPECT_THAT(attend(0, [](Call& c) { c.queries.heads = 2; }),
-              Invalid("= [3, 4, 32]"));
+              Invalid("= [3, 4, 64]"));
   EXPECT_THAT(attend(0, [](Call& c) { c.output.dim = 8; }),
               Invalid("output has shape"));
   EXPECT_THAT(attend(1, [](Call& c) { c.values.data.back() = NAN; }),

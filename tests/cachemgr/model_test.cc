@@ -14,6 +14,7 @@
 #include <tuple>
 #include <vector>
 
+#include "cachemgr/size.h"
 #include "kernels/rope.h"
 #include "tests/support/caches.h"
 #include "tests/support/pages.h"
@@ -28,7 +29,10 @@ using test::IsOk;
 using test::OwnedPage;
 using test::RelativeError;
 
-const kernels::Isa& Isa() { return *kernels::SupportedIsas().front(); }
+const test::Rig& Coder() {
+  static const auto* const rig = new test::Rig(test::NewBackend());
+  return *rig;
+}
 
 // The keys or the values of one window.
 struct ModelSide {
@@ -39,7 +43,7 @@ struct ModelSide {
     if (type == name) return;
     type = name;
     if (IsHot(format) && page.has_value()) {
-      rows = page->As(Isa(), format).Decode(Isa());
+      rows = page->As(Coder(), format).Decode(Coder());
       if (keep_codes) kept = page;
       page.reset();
       return;
@@ -47,10 +51,10 @@ struct ModelSide {
     if (kept.has_value()) {
       page = kept;
     } else {
-      page = page ? page->As(Isa(), format)
-                  : OwnedPage::Encode(Isa(), format, shape, rows);
+      page = page ? page->As(Coder(), format)
+                  : OwnedPage::Encode(Coder(), format, shape, rows);
     }
-    rows = page->Decode(Isa());
+    rows = page->Decode(Coder());
   }
 
   std::string type = "f32";
@@ -269,6 +273,12 @@ class ModelTest
         .recent_tokens = std::array{32, 0, 40}[seed % 3],
         .kv_types = policy == "fixed" ? "tide4/tide8,int2/tide2" : ""};
     if (policy == "qevict" || policy == "evict") options.budget = "40KiB";
+    if (test::OnCpu()) return options;
+    // The least head size that a GPU takes is about four times those.
+    for (LayerOptions& layer : options.layers) {
+      layer.head_dim = layer.value_dim = 64;
+    }
+    options.budget = std::to_string(4 * ParseBytes("", options.budget).value());
     return options;
   }
 
@@ -328,8 +338,8 @@ INSTANTIATE_TEST_SUITE_P(
 
 TEST_P(ModelTest, RandomOperationsAgree) {
   // Extents of a few pages, so that blocks land in many of them.
-  const Pool pool =
-      Pool::Create({.threads = 2, .extent_bytes = 12 << 10}).value();
+  const Pool pool = test::NewPool(
+      {.threads = 2, .extent_bytes = test::OnCpu() ? 12 << 10 : 48 << 10});
   Cache cache = Cache::Create(Options(), pool).value();
   Model model(cache.options());
   int64_t compressed = 0;

@@ -3,15 +3,9 @@
 #include "cachemgr/pool.h"
 
 #include <cmath>
-#include <cstring>
-#include <deque>
-#include <functional>
-#include <memory>
 #include <thread>
 #include <vector>
 
-#include "cachemgr/internal/pool_state.h"
-#include "kernels/cpu/cpu_backend.h"
 #include "tests/support/caches.h"
 
 namespace kvtide {
@@ -23,6 +17,7 @@ using test::FailsWith;
 using test::Feed;
 using test::Fingerprint;
 using test::IsOk;
+using test::NewPool;
 using test::SmallOptions;
 
 // The outputs and final state of a prompt and some decoding.
@@ -35,90 +30,46 @@ std::pair<std::vector<float>, std::string> Play(const CacheOptions& options,
   return {std::move(outputs), Fingerprint(cache)};
 }
 
-Pool PoolOf(const PoolOptions& options) {
-  return Pool::Create(options).value();
-}
-
 // Extents of 16 KiB in which every number is NaN.
 class LentMemory {
  public:
   LentMemory()
-      : pool_(PoolOf({.memory = PoolOptions::Memory::kCaller,
-                      .extent_bytes = sizeof(Extent)})) {}
+      : pool_(NewPool({.memory = PoolOptions::Memory::kCaller,
+                       .extent_bytes = kExtentBytes})) {}
 
   void Lend(int count) {
     for (int i = 0; i < count; ++i) {
-      extents_.push_back(std::make_unique<Extent>());
-      std::byte* bytes = extents_.back()->bytes;
-      std::memset(bytes, 0xff, sizeof(Extent));
+      extents_.push_back(Buffer::Create(pool_, kExtentBytes).value());
+      extents_.back().Write(std::vector(kExtentBytes, std::byte{0xff}));
+      std::byte* bytes = extents_.back().data();
       ASSERT_THAT(pool_.AddExtents({&bytes, 1}), IsOk());
     }
   }
   const Pool& pool() const { return pool_; }
 
  private:
-  struct alignas(64) Extent {
-    std::byte bytes[16 << 10];
-  };
+  static constexpr int kExtentBytes = 16 << 10;
 
-  std::vector<std::unique_ptr<Extent>> extents_;
+  std::vector<Buffer> extents_;
   Pool pool_;
 };
 
-// Withholds each report for as long as the interface allows.
-class LateBackend : public kernels::CpuBackend {
- public:
-  LateBackend() : CpuBackend(*kernels::SupportedIsas().front(), 1) {}
-
-  int report_lag() const override { return 5; }
-
-  void Attend(std::span<const kernels::HeadJob> jobs) override {
-    CpuBackend::Attend(jobs);
-    withheld_.emplace_back();
-    for (const kernels::HeadJob& job : jobs) Withhold(job.report);
-    Deliver(report_lag());
-  }
-  void Measure(std::span<const kernels::Measurement> measurements) override {
-    CpuBackend::Measure(measurements);
-    for (const kernels::Measurement& measurement : measurements)
-      Withhold(measurement.result);
-  }
-  void Synchronize() override { Deliver(0); }
-
- private:
-  template <typename T>
-  void Withhold(T* result) {
-    withheld_.back().emplace_back(
-        [result, value = std::exchange(*result, {})] { *result = value; });
-  }
-  void Deliver(size_t but) {
-    for (; withheld_.size() > but; withheld_.pop_front()) {
-      for (const auto& deliver : withheld_.front()) deliver();
-    }
-  }
-
-  std::deque<std::vector<std::function<void()>>> withheld_;
-};
-
 // Pitfall 22, for the free pages.
-TEST(Pool, BitsDependOnNeitherThreadsNorMemoryNorLateStatistics) {
+TEST(Pool, BitsDependOnNeitherThreadsNorMemory) {
   for (const char* policy :
        {"adaptive", "qevict", "evict", "recent", "fixed"}) {
     const CacheOptions options = SmallOptions(policy, 400);
-    const auto expected = Play(options, PoolOf({.threads = 1}));
-    EXPECT_TRUE(Play(options, PoolOf({.threads = 4})) == expected) << policy;
+    const auto expected = Play(options, NewPool({.threads = 1}));
+    EXPECT_TRUE(Play(options, NewPool({.threads = 4})) == expected) << policy;
     LentMemory lent;
-    lent.Lend(40);
+    lent.Lend(80);
     EXPECT_TRUE(Play(options, lent.pool()) == expected) << policy;
-    const Pool late(std::make_shared<internal::PoolState>(
-        PoolOptions{}, std::make_unique<LateBackend>()));
-    EXPECT_TRUE(Play(options, late) == expected) << policy;
   }
 }
 
 TEST(Pool, RunningOutOfExtentsChangesNothingAndMoreCanBeAdded) {
   LentMemory lent;
-  lent.Lend(4);
+  lent.Lend(8);
   Cache cache =
       Cache::Create(SmallOptions("adaptive", 400), lent.pool()).value();
   test::Random random(1);
@@ -130,7 +81,7 @@ TEST(Pool, RunningOutOfExtentsChangesNothingAndMoreCanBeAdded) {
   EXPECT_THAT(cache.Fork().status(),
               FailsWith(StatusCode::kResourceExhausted, "add extents"));
   EXPECT_EQ(Fingerprint(cache), before);
-  lent.Lend(9);  // 13 extents hold the budget of 200 KiB.
+  lent.Lend(17);  // 25 extents hold the budget of 400 KiB.
   Feed(cache, 2000, 500, random);
 }
 
@@ -159,13 +110,13 @@ TEST(Pool, RefusesExtentsThatCannotServe) {
   std::byte* null = nullptr;
   EXPECT_THAT(lent.pool().AddExtents({&null, 1}),
               FailsWith(StatusCode::kInvalidArgument, "null"));
-  EXPECT_THAT(PoolOf({}).AddExtents({}),
+  EXPECT_THAT(NewPool({}).AddExtents({}),
               FailsWith(StatusCode::kFailedPrecondition, "kCaller"));
 }
 
 // Pitfall 22, for a NaN input.
 TEST(Pool, ARaggedBatchEqualsItsSoloRunsAndFailsRequestByRequest) {
-  const Pool pool = PoolOf({.threads = 3});
+  const Pool pool = NewPool({.threads = 3});
   test::Random random(2);
   std::vector<Cache> caches;
   std::vector<Cache> solo;
@@ -182,18 +133,23 @@ TEST(Pool, ARaggedBatchEqualsItsSoloRunsAndFailsRequestByRequest) {
   }
   calls[2].keys.data[9] = NAN;
   Cache stranger = Cache::Create(SmallOptions("adaptive", 150)).value();
+  Call spare = calls[0];
   const std::vector<AttendRequest> requests = {
       calls[0].For(caches[0]), calls[1].For(caches[1]), calls[2].For(caches[2]),
-      calls[3].For(caches[3]), calls[0].For(caches[0]), calls[0].For(stranger)};
+      calls[3].For(caches[3]), spare.For(caches[0]),    spare.For(stranger)};
+  std::vector<absl::Status> statuses = pool.Attend(0, requests);
+  statuses[2].Update(caches[2].Tiers(0, 0).status());  // A device tells later.
   EXPECT_THAT(
-      pool.Attend(0, requests),
+      statuses,
       ::testing::ElementsAre(
           IsOk(), IsOk(), FailsWith(StatusCode::kInvalidArgument, "NaN"),
           IsOk(), FailsWith(StatusCode::kInvalidArgument, "twice"),
           FailsWith(StatusCode::kInvalidArgument, "not in this pool")));
   for (int i = 0; i < 4; ++i) {
+    if (i == 2 && !test::OnCpu()) continue;
     Call call = calls[i];
     EXPECT_EQ(call.On(solo[i], 0).ok(), i != 2);
+    EXPECT_THAT(calls[i].Fetch(), IsOk());
     EXPECT_EQ(call.output.data, calls[i].output.data);
     EXPECT_EQ(Fingerprint(solo[i]), Fingerprint(caches[i]));
   }
@@ -201,7 +157,7 @@ TEST(Pool, ARaggedBatchEqualsItsSoloRunsAndFailsRequestByRequest) {
 
 // Pitfall 10.
 TEST(Pool, ForksAreIndependentAndLeakNothing) {
-  const Pool pool = PoolOf({.extent_bytes = 16 << 10});
+  const Pool pool = NewPool({.extent_bytes = 16 << 10});
   Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();
   test::Random random(2);
   Feed(cache, 700, 100, random);
@@ -218,7 +174,7 @@ TEST(Pool, ForksAreIndependentAndLeakNothing) {
 }
 
 TEST(Pool, CachesOnSeveralThreadsTakeTurns) {
-  const Pool pool = PoolOf({.threads = 2});
+  const Pool pool = NewPool({.threads = 2});
   const CacheOptions options = SmallOptions("adaptive", 200);
   const auto expected = Play(options, pool);
   std::vector<std::jthread> threads(3);

@@ -24,8 +24,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
                                  .budgets = {"60%"},
                                  .sink_tokens = 1,
                                  .recent_tokens = 8,
-                                 .pool = {.threads = 1}};
-  const Replayed replayed = Replay(*trace, options).value();
+                                 .threads = 1};
+  const Replayed replayed =
+      Replay(*trace, options, Pool::Create({.threads = 1}).value()).value();
   const v1::Report report =
       Judge({}, options, *trace, replayed, replayed.budgets.front());
   for (const auto& [policy, metrics] : report.policies()) {

@@ -16,6 +16,7 @@
 #include "replay/io/proto_json.h"
 #include "replay/report/page.h"
 #include "replay/verdict.h"
+#include "tests/support/rig.h"
 #include "tests/support/traces.h"
 
 namespace kvtide::replay {
@@ -75,7 +76,9 @@ TEST(ReplayTest, MatchesAWorkedCase) {
   file.metadata["prompt_tokens"] = "101";
   const Trace trace = file.Read().value();
   const Replayed replayed =
-      Replay(trace, {.budgets = {std::to_string(37 * 32)}}).value();
+      Replay(trace, {.budgets = {std::to_string(37 * 32)}},
+             Pool::Create({}).value())
+          .value();
   const v1::PolicyMetrics& metrics = replayed.budgets[0].Find("evict")->metrics;
 
   EXPECT_NEAR(metrics.future_missed_mass(), 64.0 / 96, 1e-6);
@@ -101,27 +104,28 @@ class GaussianReplayTest : public testing::Test {
  protected:
   GaussianReplayTest() {
     Random random(1);
-    file_.AddLayer(2, 700, {4, 2, 32}, random);
-    file_.AddLayer(5, 700, {2, 1, 32}, random);
-    file_.metadata = {{"scale", "0.5"}, {"prompt_tokens", "550"}};
+    file_.AddLayer(2, 700, {4, 2, 64}, random);
+    file_.AddLayer(5, 700, {2, 1, 64}, random);
+    file_.metadata = {{"scale", "0.35"}, {"prompt_tokens", "550"}};
     trace_ = file_.Read().value();
   }
 
   v1::Report ReportOn(const Question& question = {}) {
-    const Replayed replayed = Replay(trace_, options_).value();
+    const Replayed replayed = Replay(trace_, options_, pool_).value();
     return Judge(question, options_, trace_, replayed, replayed.budgets[0]);
   }
 
   TraceFile file_;
   Trace trace_;
+  Pool pool_ = test::NewPool();
   ReplayOptions options_ = {.policies = {"adaptive", "qevict", "recent"},
                             .budgets = {"30%"}};
 };
 
 TEST_F(GaussianReplayTest, ThreadsAndOtherArmsChangeNoMetric) {
-  options_.pool.threads = 1;
+  options_.threads = 1;
   const v1::Report alone = ReportOn();
-  options_.pool.threads = 3;
+  options_.threads = 3;
   options_.budgets.emplace_back("50%");
   const v1::Report shared = ReportOn();
   ASSERT_EQ(alone.policies_size(), 4);
@@ -132,6 +136,19 @@ TEST_F(GaussianReplayTest, ThreadsAndOtherArmsChangeNoMetric) {
   }
   EXPECT_EQ(alone.verdict().metrics().blocks(), 4);
   EXPECT_EQ(alone.policies().at("evict").blocks_size(), 5);
+}
+
+TEST_F(GaussianReplayTest, TheDeviceUnderTestAgreesWithTheReferenceKernels) {
+  options_.policies = {"qevict"};
+  const v1::Report ours = ReportOn({.candidate = "qevict"});
+  pool_ = Pool::Create({.kernels = "reference"}).value();
+  const v1::Report theirs = ReportOn({.candidate = "qevict"});
+  for (const auto& [policy, metrics] : theirs.policies()) {
+    const v1::PolicyMetrics& own = ours.policies().at(policy);
+    EXPECT_NEAR(own.output_error(), metrics.output_error(), 1e-3);
+    EXPECT_NEAR(own.future_missed_mass(), metrics.future_missed_mass(), 1e-3);
+  }
+  EXPECT_EQ(ours.verdict().evidence().latency(), "observed");
 }
 
 TEST_F(GaussianReplayTest, AnAmpleBudgetLosesNothingAndGainsNothing) {
@@ -149,13 +166,14 @@ TEST_F(GaussianReplayTest, AShareBelowTheMinimumAbstainsAndASizeIsRefused) {
   options_.budgets = {"1%"};
   EXPECT_EQ(ReportOn().verdict().reason(), "KVTIDE_TRACE_TOO_SHORT");
   options_.budgets = {"1KiB"};
-  EXPECT_THAT(std::string(Replay(trace_, options_).status().message()),
+  EXPECT_THAT(std::string(Replay(trace_, options_, pool_).status().message()),
               HasSubstr("need a minimum"));
 }
 
 TEST_F(GaussianReplayTest, AnotherDeviceDelegatesWithMetricsAndNoLatency) {
   const v1::Report here = ReportOn();
-  const v1::Report there = ReportOn({.device = "tpu"});
+  const v1::Report there =
+      ReportOn({.device = "tpu", .unobservable = "there is none"});
   EXPECT_EQ(Headline(there.verdict()), "delegate");
   EXPECT_EQ(there.verdict().decision(), v1::DECISION_ABSTAIN);
   EXPECT_EQ(there.verdict().metrics().DebugString(),
@@ -166,7 +184,7 @@ TEST_F(GaussianReplayTest, AnotherDeviceDelegatesWithMetricsAndNoLatency) {
 }
 
 TEST_F(GaussianReplayTest, TheContractTellsOfTheLastFullBlock) {
-  const Replayed replayed = Replay(trace_, options_).value();
+  const Replayed replayed = Replay(trace_, options_, pool_).value();
   const auto request = EmitContract({}, trace_, replayed, "a command").value();
   const auto result = Adjudicate(ToJson(request, JsonStyle::kOneLine)).value();
   const auto missed = [&](const char* policy) {
@@ -186,7 +204,7 @@ TEST_F(GaussianReplayTest, TheContractTellsOfTheLastFullBlock) {
 TEST_F(GaussianReplayTest, ThePageDrawsEveryLengthOfPrompt) {
   for (const int64_t prompt : {0, 690, 700}) {
     trace_.prompt_tokens = prompt;
-    const Replayed replayed = Replay(trace_, options_).value();
+    const Replayed replayed = Replay(trace_, options_, pool_).value();
     const v1::Report report =
         Judge({}, options_, trace_, replayed, replayed.budgets[0]);
     Page page;

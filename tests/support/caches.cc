@@ -18,18 +18,15 @@ size_t Hash(const std::vector<float>& values) {
 }  // namespace
 
 CacheOptions SmallOptions(const std::string& policy, int tokens) {
-  const LayerOptions layer = {.query_heads = 4, .kv_heads = 2, .head_dim = 32};
+  const LayerOptions layer = {.query_heads = 4, .kv_heads = 2, .head_dim = 64};
   return {.layers = {layer, layer},
           .budget = "100%",
           .max_tokens = tokens,
           .policy = policy};
 }
 
-Call Call::Gaussian(const LayerOptions& layer, int64_t tokens, Random& random) {
-  return {Rows::Gaussian(tokens, layer.query_heads, layer.head_dim, random),
-          Rows::Gaussian(tokens, layer.kv_heads, layer.head_dim, random),
-          Rows::Gaussian(tokens, layer.kv_heads, layer.value_dim, random),
-          Rows(tokens, layer.query_heads, layer.value_dim)};
+Cache NewCache(const CacheOptions& options) {
+  return Cache::Create(options, NewPool()).value();
 }
 
 std::vector<float> Feed(Cache& cache, int64_t tokens, int64_t chunk,

@@ -12,6 +12,8 @@
 
 #include "absl/status/status.h"
 #include "cachemgr/cache.h"
+#include "tests/support/calls.h"
+#include "tests/support/rig.h"
 #include "tests/support/rows.h"
 
 namespace kvtide::test {
@@ -23,31 +25,12 @@ MATCHER_P2(FailsWith, code, text, "") {
          std::string(arg.message()).find(text) != std::string::npos;
 }
 
-// Two layers of 4 query heads over 2 KV heads of size 32, with a budget of
+// Two layers of 4 query heads over 2 KV heads of size 64, with a budget of
 // `tokens` dense tokens.
 CacheOptions SmallOptions(const std::string& policy, int tokens);
 
-// The inputs and the output of one call of Attend.
-struct Call {
-  static Call Gaussian(const LayerOptions& layer, int64_t tokens,
-                       Random& random);
-
-  AttendRequest For(Cache& cache) {
-    return {&cache,
-            queries.view(),
-            {keys.view(), values.view()},
-            output.mutable_view()};
-  }
-  absl::Status On(Cache& cache, int layer) {
-    return cache.Attend(layer, queries.view(), {keys.view(), values.view()},
-                        output.mutable_view());
-  }
-
-  Rows queries;
-  Rows keys;
-  Rows values;
-  Rows output;
-};
+// In a pool of its own, on the device under test.
+Cache NewCache(const CacheOptions& options);
 
 // Gives every layer `tokens` Gaussian tokens in chunks, and returns all the
 // outputs, joined.

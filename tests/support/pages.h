@@ -22,24 +22,24 @@ class OwnedPage {
         codes_(kernels::BytesOf(format, shape).codes),
         scales_(kernels::BytesOf(format, shape).scales) {}
 
-  // `rows` is [tokens, dim].
-  static OwnedPage Encode(const kernels::Isa& isa, kernels::Format format,
+  // A `coder` is an Isa or a Rig. `rows` is [tokens, dim].
+  static OwnedPage Encode(const auto& coder, kernels::Format format,
                           const kernels::PageShape& shape,
                           std::span<const float> rows) {
     OwnedPage source(kernels::Format::kF32, shape);
     const auto bytes = std::as_bytes(rows);
     source.codes_.assign(bytes.begin(), bytes.end());
-    return source.As(isa, format);
+    return source.As(coder, format);
   }
 
-  OwnedPage As(const kernels::Isa& isa, kernels::Format format) {
+  OwnedPage As(const auto& coder, kernels::Format format) {
     OwnedPage result(format, shape_);
-    kernels::Transcode(isa, {page(), result.page(), shape_});
+    Transcode(coder, {page(), result.page(), shape_});
     return result;
   }
 
-  std::vector<float> Decode(const kernels::Isa& isa) {
-    const OwnedPage floats = As(isa, kernels::Format::kF32);
+  std::vector<float> Decode(const auto& coder) {
+    const OwnedPage floats = As(coder, kernels::Format::kF32);
     const auto* first = reinterpret_cast<const float*>(floats.codes_.data());
     return {first, first + shape_.tokens * shape_.dim};
   }

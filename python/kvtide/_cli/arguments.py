@@ -37,6 +37,9 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_cache(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("cache options")
+    group.add_argument(
+        "--device", default="cpu", help="for the model too: cpu (the default), cuda or cuda:N"
+    )
     group.add_argument("--hot-dtype", help="f16, bf16 or f32 (default: f16; bf16 for a bf16 model)")
     group.add_argument(
         "--sink-tokens", type=at_least(0), help="first tokens kept hot (default: 4; qevict: 5)"
@@ -56,6 +59,7 @@ def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
         sink_tokens=arguments.sink_tokens,
         recent_tokens=arguments.recent_tokens,
         kv_types=arguments.kv_types,
+        device=arguments.device,
         threads=arguments.threads,
         kernels=arguments.kernels,
     )
@@ -63,7 +67,7 @@ def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
 
 def check_early(budget: str, options: Options) -> None:
     """Raises what is wrong with the options whatever the model, before a model is loaded."""
-    shape = {"query_heads": 1, "kv_heads": 1, "head_dim": 1, "max_tokens": 1}
+    shape = {"query_heads": 1, "kv_heads": 1, "head_dim": 64, "max_tokens": 1}
     try:
         Cache(1024, budget=budget, **shape, **options)
     except ValueError as error:

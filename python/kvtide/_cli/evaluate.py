@@ -146,7 +146,7 @@ def run(arguments: argparse.Namespace) -> None:
     from kvtide._eval.trial import Protocol
     from kvtide.hf._runner import Runner
 
-    runner = Runner.load(arguments.model, arguments.dtype)
+    runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
     passages = _passages(runner, texts, arguments)
     tokens = len(passages[0].context)
     lossless = shared.cache_options(arguments, "adaptive") | Options(kv_types=None)

@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
     from kvtide.hf import TideCache
     from kvtide.hf._runner import Runner
 
-    runner = Runner.load(arguments.model, arguments.dtype)
+    runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
     before, after = runner.chat_frame()
     tokens = before + runner.encode(document + arguments.prompt) + after
     length = len(tokens) + arguments.max_new_tokens

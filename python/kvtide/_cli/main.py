@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would otherwise complain when it flushes stdout on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (ValueError, MemoryError, ImportError, OSError) as error:
+    except (ValueError, MemoryError, ImportError, OSError, kvtide.DeviceError) as error:
         print(f"kvtide: {error}", file=sys.stderr)
         return 2
     return 0

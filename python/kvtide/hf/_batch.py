@@ -9,7 +9,8 @@ from typing import cast
 
 import torch
 
-from kvtide._cache import Cache, attend_batch, readable
+from kvtide._arrays import readable
+from kvtide._cache import Cache, attend_batch
 
 
 @dataclasses.dataclass

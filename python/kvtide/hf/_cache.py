@@ -44,24 +44,28 @@ class TideCache(transformers.Cache):
     model that it cannot serve raises ValueError here. No gradient flows through it.
 
     Args:
-        model: A decoder-only model on the CPU.
+        model: A decoder-only model on the CPU or on one GPU.
         budget: For each row or beam: bytes, a size such as "64MiB", or a share such as "10%" of a
             16-bit cache of `max_tokens`, which defaults to the model's context length.
-        **options: Those of `kvtide.Cache`. `hot_dtype` defaults to bf16 for a bf16 model, and
-            `threads` to torch's.
+        **options: Those of `kvtide.Cache`. `device` defaults to the model's, `hot_dtype` to bf16
+            for a bf16 model, and `threads` to torch's.
     """
 
     def __init__(self, model: Any, budget: str | int, **options: Unpack[Options]) -> None:
         check_names(options)
-        shapes, dtype = probe(model)
+        shapes, (device, dtype) = probe(model)
         config = model.config.get_text_config(decoder=True)
         defaults = {
             "max_tokens": getattr(config, "max_position_embeddings", None),
             "hot_dtype": "bf16" if dtype == torch.bfloat16 else "f16",
+            "device": device,
             "threads": torch.get_num_threads(),
         }
         given = {name: value for name, value in options.items() if value is not None}
-        self._batch = Batch(Cache(shapes, budget=budget, **(defaults | given)), len(shapes))
+        cache = Cache(shapes, budget=budget, **(defaults | given))
+        if cache.device != device:
+            raise ValueError(f"device is {cache.device}, but the model is on {device}; move it")
+        self._batch = Batch(cache, len(shapes))
         super().__init__(layers=cache_layers(model.config, partial(_TideLayer, self._batch)))
         self._batch.can_roll_back = not self._other_layers()
 

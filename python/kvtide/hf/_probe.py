@@ -8,7 +8,7 @@ and shows at construction whatever cannot be served.
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
@@ -31,11 +31,18 @@ def cache_layers(config: Any, make: Callable[[Handover, int], AttendingLayer]) -
     return list(layers)
 
 
+class Place(NamedTuple):
+    """Where a model makes its keys, and in what type."""
+
+    device: str
+    dtype: torch.dtype
+
+
 class ProbeLayer(AttendingLayer):
     def __init__(self, handover: Handover) -> None:
         super().__init__(handover)
         self.shape: Layer | None = None
-        self.dtype = torch.float32
+        self.place = Place("cpu", torch.float32)
 
     def get_seq_length(self) -> int:
         return 0
@@ -47,12 +54,12 @@ class ProbeLayer(AttendingLayer):
             raise ValueError("several of its layers share one layer's keys and values")
         if not isinstance(mask, Mask) or kwargs.get("position_bias") is not None:
             raise ValueError("it builds its own attention mask or bias")
-        if k.device.type != "cpu":
-            raise ValueError(f"it is on {k.device}, and kvtide runs on the CPU")
+        if k.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"it is on {k.device}, and kvtide runs on the CPU or CUDA")
         if k.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"it runs in {k.dtype}, and kvtide takes float32, float16 or bfloat16")
         sinks = kwargs.get("s_aux")
-        self.dtype = k.dtype
+        self.place = Place(str(k.device), k.dtype)
         self.shape = Layer(
             query_heads=q.shape[1],
             kv_heads=k.shape[1],
@@ -78,7 +85,7 @@ def _rope_frequencies(model: Any, layer_type: str) -> list[float] | None:
     return None
 
 
-def _run_probe(model: Any) -> tuple[list[Layer], torch.dtype]:
+def _run_probe(model: Any) -> tuple[list[Layer], Place]:
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
         raise ValueError("it is an encoder-decoder model")
@@ -96,7 +103,7 @@ def _run_probe(model: Any) -> tuple[list[Layer], torch.dtype]:
 
     types = getattr(config, "layer_types", None) or [""] * len(layers)
     turned = getattr(config, "no_rope_layers", None) or [True] * len(layers)
-    shapes, dtype = [], torch.float32
+    shapes, places = [], []
     for index, layer in enumerate(layers):
         if not isinstance(layer, ProbeLayer):
             continue
@@ -104,14 +111,16 @@ def _run_probe(model: Any) -> tuple[list[Layer], torch.dtype]:
             raise ValueError(f"its layer {index} does not attend over what it caches")
         rope = _rope_frequencies(model, types[index]) if turned[index] else None
         shapes.append(dataclasses.replace(layer.shape, rope_frequencies=rope))
-        dtype = layer.dtype
+        places.append(layer.place)
     if not shapes:
         raise ValueError("it has no KV cache")
-    return shapes, dtype
+    if len(devices := sorted({place.device for place in places})) > 1:
+        raise ValueError(f"its layers are spread over {' and '.join(devices)}")
+    return shapes, places[-1]
 
 
-def probe(model: Any) -> tuple[list[Layer], torch.dtype]:
-    """Selects kvtide's attention, and gives the layers that have a KV cache and the keys' type.
+def probe(model: Any) -> tuple[list[Layer], Place]:
+    """Selects kvtide's attention, and gives the layers that have a KV cache and their place.
 
     Raises ValueError, and leaves the model as it was, if kvtide cannot serve it.
     """

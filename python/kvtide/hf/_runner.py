@@ -17,8 +17,10 @@ class Runner:
     tokenizer: Any
 
     @classmethod
-    def load(cls, name: str, dtype: str = "float32") -> "Runner":
+    def load(cls, name: str, dtype: str = "float32", device: str = "cpu") -> "Runner":
         """Loads a model by its hub name or from a folder."""
+        if device != "cpu" and not torch.cuda.is_available():
+            raise ValueError(f"the device is {device}, but this torch has no usable CUDA")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         if Path(name).is_dir() and not (Path(name) / "config.json").is_file():
@@ -34,7 +36,7 @@ class Runner:
                 f"cannot load the model {name!r} ({cause}); give a folder, or the name of a causal "
                 "language model on huggingface.co, such as HuggingFaceTB/SmolLM2-135M-Instruct"
             ) from error
-        return cls(model.eval(), tokenizer)
+        return cls(model.to(device).eval(), tokenizer)
 
     @property
     def context_tokens(self) -> int | None:

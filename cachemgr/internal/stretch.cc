@@ -1,0 +1,169 @@
+#include "cachemgr/internal/stretch.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "base/status_macros.h"
+#include "cachemgr/internal/checks.h"
+
+namespace kvtide::internal {
+namespace {
+
+using eviction::Geometry;
+
+// Appends the incoming tokens of one head, cut where windows end.
+void AppendIncoming(const Geometry& geometry, const Incoming& incoming,
+                    int head, std::vector<kernels::WindowView>& views) {
+  for (int64_t start = incoming.position; start < incoming.end();) {
+    const int64_t window_end = geometry.Start(
+        start < geometry.sink_tokens ? 0 : geometry.FullWindows(start) + 1);
+    const int64_t end =
+        std::min({window_end, start + geometry.window_tokens, incoming.end()});
+    views.push_back(incoming.View(head, start, static_cast<int>(end - start)));
+    start = end;
+  }
+}
+
+// Whether a window, and no sink, has been begun and has room.
+bool WithinWindow(const Geometry& geometry, int64_t tokens) {
+  return geometry.Windows(tokens) > geometry.FullWindows(tokens);
+}
+
+}  // namespace
+
+Stretch::Stretch(const PageStore& pages, const Incoming& first)
+    : pages_(pages),
+      layer_(first.layer),
+      start_(first.position),
+      end_(start_),
+      by_single_tokens_(first.rows.keys.tokens == 1),
+      rearrangements_(pages.rearrangements()),
+      heads_(pages.layout().layers[layer_].kv_heads) {}
+
+bool Stretch::MayGoOn() const {
+  return ledger_ != nullptr && by_single_tokens_ &&
+         WithinWindow(pages_.layout().geometry, end_);
+}
+
+bool Stretch::GoesOnWith(const Incoming& incoming) const {
+  return incoming.rows.keys.tokens == 1 && incoming.position == end_ &&
+         pages_.rearrangements() == rearrangements_;
+}
+
+void Stretch::ListWindows(const Incoming& incoming, int head) {
+  const Layout& layout = pages_.layout();
+  const auto stored = static_cast<int>(
+      pages_.table().layers[layer_].heads[head].windows.size());
+  auto& [views, lasting, report] = heads_[head];
+  if (end_ > start_) {
+    views.resize(lasting);
+    views.push_back(pages_.View(layer_, head, stored - 1));
+    return AppendIncoming(layout.geometry, incoming, head, views);
+  }
+  views.reserve(stored + layout.sink_pages() + 3 +
+                incoming.rows.keys.tokens / layout.geometry.window_tokens);
+  pages_.AppendViews(layer_, head, views);
+  AppendIncoming(layout.geometry, incoming, head, views);
+  // The next step would have another token, and one more in the open window.
+  const int passing = WithinWindow(layout.geometry, start_) ? 2 : 1;
+  lasting = static_cast<int>(views.size()) - passing;
+}
+
+void Stretch::AddJobs(const Incoming& incoming, const AttendRequest& request,
+                      kernels::Backend& backend,
+                      std::vector<kernels::HeadJob>& jobs) {
+  const LayerLayout& shape = pages_.layout().layers[layer_];
+  const std::span<const float> sink_logits =
+      pages_.layout().options.layers[layer_].sink_logits;
+  for (int h = 0; h < shape.kv_heads; ++h) {
+    ListWindows(incoming, h);
+    const int first = h * shape.group;
+    jobs.push_back(
+        {.spec = &shape.spec,
+         .queries = request.queries.SliceHeads(first, shape.group),
+         .output = request.output.SliceHeads(first, shape.group),
+         .sink_logits = sink_logits.empty()
+                            ? sink_logits
+                            : sink_logits.subspan(first, shape.group),
+         .position = incoming.position,
+         .windows = heads_[h].views,
+         .report = &heads_[h].report,
+         .fresh = {request.fresh.keys.SliceHeads(h, 1),
+                   request.fresh.values.SliceHeads(h, 1)},
+         .ledger_head = h,
+         .lasting_windows = heads_[h].lasting});
+  }
+  const std::span<kernels::HeadJob> added = std::span(jobs).last(heads_.size());
+  if (end_ == start_) ledger_ = backend.OpenLedger(added);
+  for (kernels::HeadJob& job : added) job.ledger = ledger_.get();
+  end_ = incoming.end();
+}
+
+void Stretch::MeasureFilled(const Incoming& incoming,
+                            kernels::Backend& backend) {
+  const Layout& layout = pages_.layout();
+  const int32_t first = layout.geometry.FullWindows(start_);
+  const int32_t count = layout.geometry.FullWindows(end_) - first;
+  if (count == 0) return;
+  std::vector<kernels::WindowView> filled;
+  for (int h = 0; h < std::ssize(heads_); ++h) {
+    const int slot = pages_.table().layers[layer_].heads[h].SlotOf(first);
+    for (int i = 0; i < count; ++i) {
+      filled.push_back(pages_.View(layer_, h, slot + i, &incoming));
+    }
+  }
+  moments_.resize(filled.size());
+  backend.Measure(layout.layers[layer_].spec, filled, moments_);
+}
+
+void Stretch::Close() {
+  if (ledger_ != nullptr) ledger_->Close();
+}
+
+bool Stretch::Arrived() { return ledger_ == nullptr || ledger_->Deliver(); }
+
+absl::Status Stretch::TakeIn(PageStore& pages, eviction::Policy& policy) const {
+  for (const Head& head : heads_) {
+    KVTIDE_RETURN_IF_ERROR(
+        CheckMagnitudes(pages.layout(), layer_, head.report.totals.magnitudes));
+  }
+  const Geometry& geometry = pages.layout().geometry;
+  const size_t filled = moments_.size() / heads_.size();
+  for (int h = 0; h < std::ssize(heads_); ++h) {
+    const auto& [views, lasting, report] = heads_[h];
+    const auto moments = std::span(moments_).subspan(h * filled, filled);
+    // Both lists are in order, but windows may have gone since the steps.
+    size_t view = 0;
+    for (eviction::Window& window : pages.windows(layer_, h)) {
+      const int64_t start = geometry.Start(window.index);
+      for (; view < views.size() &&
+             views[view].position < start + geometry.window_tokens;
+           ++view) {
+        if (views[view].position < start) continue;
+        window.mass += report.windows[view].mass;
+        window.far_square += report.windows[view].far_square;
+      }
+      const int32_t nth = window.index - geometry.FullWindows(start_);
+      if (nth >= 0 && nth < std::ssize(moments)) {
+        window.key_variance = moments[nth].key_variance;
+        window.value_energy = moments[nth].value_energy;
+      }
+    }
+    eviction::HeadEvidence evidence = {
+        .queries = end_ - start_,
+        .query_energy = report.totals.query_energy,
+        .square_by_age = report.totals.square_by_age,
+        .pairs_by_age = report.totals.pairs_by_age,
+        .filled_windows = std::ssize(moments)};
+    for (const kernels::WindowMoments& one : moments) {
+      evidence.value_energy += one.value_energy;
+    }
+    policy.Observe(layer_, h, evidence);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace kvtide::internal

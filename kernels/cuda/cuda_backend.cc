@@ -1,0 +1,166 @@
+#include "kernels/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "base/status_macros.h"
+#include "kernels/cuda/attention_wave.h"
+#include "kernels/cuda/device_ledger.h"
+#include "kernels/cuda/parcel.h"
+#include "kernels/cuda/scratch.h"
+#include "kernels/cuda/work_queue.h"
+
+namespace kvtide::kernels::cuda {
+namespace {
+
+// Gathers the items of a kernel that gives each a thread block.
+template <typename Item>
+class Batch {
+ public:
+  Batch(WorkQueue& queue, Parcel& parcel, Kernel kernel, int dim)
+      : queue_(queue), parcel_(parcel), kernel_(kernel), dim_(dim) {}
+
+  void Add(const Item& item) {
+    items_.push_back(item);
+    if (items_.size() == kMostItems || parcel_.crowded()) Launch();
+  }
+
+  void Launch() {
+    if (items_.empty()) return;
+    const Item* items = parcel_.Add(std::span<const Item>(items_));
+    parcel_.Send();
+    queue_.Launch({kernel_, dim_, {static_cast<int>(items_.size())}, items});
+    items_.clear();
+  }
+
+ private:
+  static constexpr size_t kMostItems = Parcel::kBytes / 3 / sizeof(Item);
+
+  WorkQueue& queue_;
+  Parcel& parcel_;
+  const Kernel kernel_;
+  const int dim_;
+  std::vector<Item> items_;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(std::unique_ptr<Device> device)
+      : queue_(std::move(device)) {}
+
+  absl::string_view name() const override { return "cuda"; }
+  std::string device() const override { return queue_.device().name(); }
+  absl::Status status() const override { return queue_.status(); }
+  void UseStream(Stream stream) override { queue_.UseStream(stream); }
+
+  absl::Status CheckSupported(const AttentionSpec& spec) const override {
+    if (spec.key_dim == spec.value_dim &&
+        std::ranges::count(kHeadDims, spec.key_dim) > 0) {
+      return absl::OkStatus();
+    }
+    return absl::InvalidArgumentError(absl::StrCat(
+        "head_dim is ", spec.key_dim, " and value_dim is ", spec.value_dim,
+        ", but on a GPU they must be equal, and one of ",
+        absl::StrJoin(kHeadDims, ", "), "; use the device \"cpu\""));
+  }
+
+  absl::StatusOr<std::byte*> Allocate(int64_t bytes) override {
+    return queue_.Allocate(bytes);
+  }
+  void Free(std::byte* memory, int64_t bytes) override {
+    queue_.Free(memory, bytes);
+  }
+  void Discard(std::byte* /*memory*/, int64_t /*bytes*/) override {}
+
+  void Upload(std::byte* to, std::span<const std::byte> from) override {
+    queue_.Upload(to, from);
+  }
+  void Download(std::span<std::byte> to, const std::byte* from) override {
+    queue_.Download(to, from);
+  }
+
+  std::optional<float> Magnitude(const Tokens& /*rows*/) override {
+    return std::nullopt;
+  }
+
+  std::unique_ptr<Ledger> OpenLedger(std::span<const HeadJob> heads) override {
+    return std::make_unique<DeviceLedger>(queue_, scratch_bytes_, heads);
+  }
+
+  void Attend(std::span<const HeadJob> jobs) override {
+    for (const int dim : kHeadDims) {
+      AttentionWave wave(queue_, parcel_, results_, dim);
+      for (const HeadJob& job : jobs) {
+        if (job.spec->key_dim == dim) wave.Add(job);
+      }
+      wave.Launch();
+    }
+  }
+
+  void Measure(const AttentionSpec& spec, std::span<const WindowView> windows,
+               std::span<WindowMoments> results) override {
+    results_.Grow(static_cast<int64_t>(results.size_bytes()));
+    if (!queue_.status().ok()) return;
+    auto* result = reinterpret_cast<WindowMoments*>(results_.data());
+    Batch<PageMoment> batch(queue_, parcel_, Kernel::kMeasure, spec.key_dim);
+    for (const WindowView& window : windows) {
+      batch.Add(
+          {{window.keys, Role::kKeys, window.tokens}, &result->key_variance});
+      batch.Add({{window.values, Role::kValues, window.tokens},
+                 &result->value_energy});
+      ++result;
+    }
+    batch.Launch();
+    queue_.Download(std::as_writable_bytes(results), results_.data());
+  }
+
+  void Transcode(std::span<const Transcoding> moves) override {
+    for (const int dim : kHeadDims) {
+      Batch<PageMove> batch(queue_, parcel_, Kernel::kTranscode, dim);
+      for (const auto& [from, to, shape] : moves) {
+        if (shape.dim != dim) continue;
+        batch.Add({{from, shape.role, shape.tokens, shape.position,
+                    parcel_.Add(shape.rope)},
+                   to});
+      }
+      batch.Launch();
+    }
+  }
+
+  void Copy(std::span<const BlockCopy> copies) override {
+    Batch<BlockCopy> batch(queue_, parcel_, Kernel::kCopy, kHeadDims[0]);
+    for (const BlockCopy& copy : copies) batch.Add(copy);
+    batch.Launch();
+  }
+
+  void Synchronize() override { queue_.Wait(queue_.Mark()); }
+
+  int64_t scratch_bytes() const override { return scratch_bytes_; }
+
+ private:
+  WorkQueue queue_;
+  int64_t scratch_bytes_ = 0;
+  Scratch results_{queue_, scratch_bytes_, AttentionWave::kScratchBytes};
+  Scratch parcel_memory_{queue_, scratch_bytes_, Parcel::kBytes};
+  Parcel parcel_{queue_, parcel_memory_.data()};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(
+    std::unique_ptr<Device> device) {
+  auto backend = std::make_unique<CudaBackend>(std::move(device));
+  KVTIDE_RETURN_IF_ERROR(backend->status());
+  return backend;
+}
+
+}  // namespace kvtide::kernels::cuda

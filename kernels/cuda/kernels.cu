@@ -1,0 +1,12 @@
+// The kernels, as nvcc builds them. The emulator builds the same headers.
+
+// clang-format off
+#include "kernels/cuda/device/intrinsics.cuh"
+#include "kernels/cuda/device/table.cuh"
+// clang-format on
+
+namespace kvtide::kernels::cuda {
+
+KernelCode FindKernel(Kernel kernel, int dim) { return LookUp(kernel, dim); }
+
+}  // namespace kvtide::kernels::cuda

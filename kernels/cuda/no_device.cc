@@ -1,0 +1,13 @@
+// Linked in place of runtime_device.cc where there is no CUDA toolkit.
+
+#include "kernels/cuda/device.h"
+
+namespace kvtide::kernels::cuda {
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int /*index*/) {
+  return absl::UnavailableError(
+      "this kvtide was built without CUDA; install it again with nvcc 12 or "
+      "later on the PATH, or use the device \"cpu\"");
+}
+
+}  // namespace kvtide::kernels::cuda

@@ -1,0 +1,49 @@
+#include "tests/support/calls.h"
+
+#include <span>
+
+#include "base/status_macros.h"
+
+namespace kvtide::test {
+
+Call Call::Gaussian(const LayerOptions& layer, int64_t tokens, Random& random) {
+  return {Rows::Gaussian(tokens, layer.query_heads, layer.head_dim, random),
+          Rows::Gaussian(tokens, layer.kv_heads, layer.head_dim, random),
+          Rows::Gaussian(tokens, layer.kv_heads, layer.value_dim, random),
+          Rows(tokens, layer.query_heads, layer.value_dim)};
+}
+
+AttendRequest Call::For(Cache& cache) {
+  AttendRequest request = {&cache,
+                           queries.view(),
+                           {keys.view(), values.view()},
+                           output.mutable_view()};
+  on_device.clear();
+  if (cache.pool().device() == "cpu") return request;
+  const auto copy = [&](const Rows& rows) {
+    const auto bytes = std::as_bytes(std::span(rows.data));
+    on_device.push_back(
+        Buffer::Create(cache.pool(), std::ssize(bytes)).value());
+    on_device.back().Write(bytes);
+    return on_device.back().data();
+  };
+  request.queries.data = copy(queries);
+  request.fresh.keys.data = copy(keys);
+  request.fresh.values.data = copy(values);
+  request.output.data = copy(output);
+  return request;
+}
+
+absl::Status Call::Fetch() {
+  if (on_device.empty()) return absl::OkStatus();
+  return on_device.back().Read(std::as_writable_bytes(std::span(output.data)));
+}
+
+absl::Status Call::On(Cache& cache, int layer) {
+  const AttendRequest request = For(cache);
+  KVTIDE_RETURN_IF_ERROR(
+      cache.Attend(layer, request.queries, request.fresh, request.output));
+  return Fetch();
+}
+
+}  // namespace kvtide::test
