@@ -10,9 +10,10 @@ PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
 OLDEST_TRANSFORMERS := 5.17.0
 
 BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
-  libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev
+  libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev \
+  pkg-config libgrpc++-dev protobuf-compiler-grpc libhiredis-dev prometheus-cpp-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev \
-  clang-format clang-tidy
+  clang-format clang-tidy redis-server openssl
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
 CXX_FOLDERS := base kernels eviction cachemgr replay python tests bench
@@ -20,7 +21,7 @@ CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
-.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python fuzz lint format bench install build \
+.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races fuzz lint format bench install build \
   build-sanitize clean
 .NOTPARALLEL:
 
@@ -32,7 +33,7 @@ demo: install
 	@$(BIN)/kvtide replay build/handbook.safetensors --budget 10% --html build/handbook.html
 	@printf '\nThe same as a page: build/handbook.html\n'
 
-test: lint test-cpp test-sanitize test-cuda test-python
+test: lint test-cpp test-sanitize test-cuda test-python test-races
 
 test-cpp: build
 	$(CTEST) build/release -LE cuda
@@ -54,10 +55,19 @@ test-python: install $(VENV)/.dev $(VENV)/oldest/.done
 	PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) tests/python/test_hf*.py
 	$(PYTEST)
 
+# The sidecar's tests again, against a server built with ThreadSanitizer.
+test-races: install $(VENV)/.dev
+	cmake -B build/races -G Ninja -DKVTIDE_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=thread'
+	cmake --build build/races -j $(JOBS) --target kvtide-server
+	KVTIDE_TEST_SERVER=$(abspath build/races/cachemgr/server/kvtide-server) \
+	  TSAN_OPTIONS='halt_on_error=1 suppressions=$(abspath tests/python/races.supp)' \
+	  $(PYTEST) tests/python/test_sidecar*.py
+
 # What it finds lands in testdata/fuzz, where test-cpp reruns it.
 fuzz: $(VENV)/.dev
 	@scripts/install-system clang libclang-rt-dev
-	cmake -B build/fuzz -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_FUZZ=ON \
+	cmake -B build/fuzz -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF -DKVTIDE_FUZZ=ON \
 	  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/fuzz -j $(JOBS) --target trace_fuzzer contract_fuzzer
 	set -e; for reader in trace contract; do \
@@ -83,11 +93,12 @@ bench: build
 	$(BIN)/python bench/model_bench.py
 	@scripts/install-system time
 	$(BIN)/python bench/replay_bench.py
+	$(BIN)/python bench/sidecar_bench.py
 
 # The package, editable, with its extension built in build/release.
 install: $(VENV)/.tools
 	@echo "Building kvtide, and installing it with torch and transformers into $(VENV)"
-	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation -Cbuild-dir=build/release -e '.[hf]'
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation -Cbuild-dir=build/release -e '.[hf,client]'
 
 # The tests and the benchmarks, beside it.
 build: $(VENV)/.dev install
@@ -95,7 +106,7 @@ build: $(VENV)/.dev install
 	cmake --build build/release -j $(JOBS)
 
 build-sanitize: $(VENV)/.dev
-	cmake -B build/sanitize -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON \
+	cmake -B build/sanitize -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/sanitize -j $(JOBS)
 
@@ -109,7 +120,7 @@ $(VENV)/.tools: Makefile
 $(VENV)/.dev: $(VENV)/.tools
 	@scripts/install-system $(TEST_PACKAGES)
 	@echo "Installing pytest, ruff and mypy into $(VENV)"
-	@$(PIP) pytest 'ruff~=0.17.8' 'mypy~=2.5.0'
+	@$(PIP) pytest 'ruff~=0.17.8' 'mypy~=2.5.0' grpcio-health-checking grpcio-reflection
 	@touch $@
 
 $(VENV)/oldest/.done: $(VENV)/.tools

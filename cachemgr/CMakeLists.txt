@@ -10,10 +10,13 @@ add_library(kvtide_cachemgr STATIC
   internal/page_store.cc
   internal/pool_state.cc
   internal/sequence.cc
+  internal/snapshot_format.cc
+  internal/snapshot_state.cc
   internal/stretch.cc
   options.cc
   pool.cc
-  size.cc)
+  size.cc
+  snapshot_file.cc)
 target_link_libraries(kvtide_cachemgr
   PUBLIC kvtide_base
   PRIVATE kvtide_kernels kvtide_eviction absl::flat_hash_map absl::flat_hash_set)

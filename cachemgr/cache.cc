@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -30,6 +31,21 @@ absl::StatusOr<Cache> Cache::Create(const CacheOptions& options,
   }
   return Cache(pool,
                std::make_unique<Sequence>(std::move(layout), *pool.state_));
+}
+
+absl::StatusOr<Cache> Cache::Load(absl::string_view snapshot, const Pool& pool,
+                                  const ExpectedModel& expected) {
+  KVTIDE_ASSIGN_OR_RETURN(auto reader,
+                          internal::SnapshotReader::Open(snapshot));
+  KVTIDE_RETURN_IF_ERROR(
+      internal::CheckModel(reader.header().options, expected));
+  KVTIDE_ASSIGN_OR_RETURN(Cache cache, Create(reader.header().options, pool));
+  const auto restore = [&] {
+    const auto lock = pool.state_->Lock();
+    return cache.sequence_->Restore(reader);
+  };
+  KVTIDE_RETURN_IF_ERROR(restore());
+  return cache;
 }
 
 Cache::Cache(Pool pool, std::unique_ptr<Sequence> sequence)
@@ -72,6 +88,15 @@ absl::StatusOr<Cache> Cache::Fork() const {
   const auto lock = pool_.state_->Lock();
   KVTIDE_ASSIGN_OR_RETURN(auto copy, sequence_->Fork());
   return Cache(pool_, std::move(copy));
+}
+
+absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
+  auto lock = pool_.state_->Lock();
+  internal::SnapshotWriter writer(
+      {sequence_->layout().options, std::string(note)});
+  KVTIDE_RETURN_IF_ERROR(sequence_->Save(writer));
+  lock.unlock();
+  return std::move(writer).Finish();
 }
 
 void Cache::Reset() {

@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "cachemgr/options.h"
 #include "cachemgr/pool.h"
+#include "cachemgr/snapshot.h"
 #include "cachemgr/stats.h"
 #include "kernels/tokens.h"
 
@@ -31,6 +33,13 @@ class Cache {
   // A cache in `pool`, which it keeps alive.
   static absl::StatusOr<Cache> Create(const CacheOptions& options,
                                       const Pool& pool);
+
+  // The cache that Save was called on, in `pool`. From then on, equal calls
+  // give both equal bits. A snapshot for another model is kFailedPrecondition,
+  // and ReadSnapshotHeader tells of the other errors.
+  static absl::StatusOr<Cache> Load(absl::string_view snapshot,
+                                    const Pool& pool,
+                                    const ExpectedModel& expected = {});
 
   Cache(Cache&& other) noexcept;
   Cache& operator=(Cache&& other) noexcept;
@@ -58,6 +67,9 @@ class Cache {
 
   // A copy in the same pool, with a budget of its own.
   absl::StatusOr<Cache> Fork() const;
+
+  // A snapshot, which opens on any device and in any later release.
+  absl::StatusOr<std::string> Save(absl::string_view note = "") const;
 
   // Back to the state of a new cache, with no pins.
   void Reset();

@@ -25,6 +25,8 @@ absl::StatusOr<DType> DTypeNamed(absl::string_view field,
 
 // One attention layer.
 struct LayerOptions {
+  bool operator==(const LayerOptions&) const = default;
+
   int query_heads = 0;  // A multiple of kv_heads.
   int kv_heads = 0;
   int head_dim = 0;   // Of queries and keys; at most 256.
@@ -61,6 +63,8 @@ struct CacheOptions {
   // where K/V splits keys and values. The last entry covers the remaining
   // layers. By default "tide4".
   std::string kv_types;
+  // Any text that tells the model from others. Snapshots carry it.
+  std::string model_id;
 };
 
 struct PoolOptions {

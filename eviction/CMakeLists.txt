@@ -4,4 +4,4 @@ add_library(kvtide_eviction STATIC
   policy.cc
   qevict.cc
   recent.cc)
-target_link_libraries(kvtide_eviction PUBLIC kvtide_base)
+target_link_libraries(kvtide_eviction PUBLIC kvtide_base absl::function_ref)

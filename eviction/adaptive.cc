@@ -195,6 +195,19 @@ class Adaptive final : public Policy {
     return moves;
   }
 
+  void VisitState(VisitCount count, VisitSum sum) override {
+    for (LayerHistory& layer : layers_) {
+      sum(layer.value_energy);
+      count(layer.filled_windows);
+      for (HeadHistory& head : layer.heads) {
+        std::for_each(head.square.begin(), head.square.end(), sum);
+        std::for_each(head.pairs.begin(), head.pairs.end(), sum);
+        sum(head.query_energy);
+        count(head.queries);
+      }
+    }
+  }
+
   int64_t state_bytes() const override {
     size_t bytes = sizeof(*this);
     for (const LayerHistory& layer : layers_) {

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
@@ -145,6 +146,12 @@ class Policy {
   // At most one move for each window, and none for a pinned or recent one.
   virtual std::vector<Move> Route(std::span<const LayerState> layers,
                                   const Step& step) const = 0;
+
+  // Shows every number that the policy has learnt, to be saved or replaced.
+  // Their order is part of the snapshot format.
+  using VisitCount = absl::FunctionRef<void(int64_t&)>;
+  using VisitSum = absl::FunctionRef<void(double&)>;
+  virtual void VisitState(VisitCount /*count*/, VisitSum /*sum*/) {}
 
   // The memory of this object, which is charged to the budget. Constant.
   virtual int64_t state_bytes() const = 0;

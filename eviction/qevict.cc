@@ -61,7 +61,7 @@ class QEvict final : public Policy {
 
   // After each chunk of a prompt, and then once in a window's worth of tokens.
   bool Due(const Step& step) override {
-    int& waited = layers_[step.layer].tokens_since_routing;
+    int64_t& waited = layers_[step.layer].tokens_since_routing;
     const bool chunk =
         step.tokens_before == 0 || step.tokens - step.tokens_before > 1;
     waited = chunk ? 0 : (waited + 1) % geometry().window_tokens;
@@ -96,6 +96,10 @@ class QEvict final : public Policy {
     return moves;
   }
 
+  void VisitState(VisitCount count, VisitSum /*sum*/) override {
+    for (LayerPlan& layer : layers_) count(layer.tokens_since_routing);
+  }
+
   int64_t state_bytes() const override {
     return static_cast<int64_t>(sizeof(*this) +
                                 layers_.size() * sizeof(LayerPlan));
@@ -105,7 +109,7 @@ class QEvict final : public Policy {
   struct LayerPlan {
     int64_t hot_slots = 0;
     int64_t warm_slots = 0;
-    int tokens_since_routing = 0;
+    int64_t tokens_since_routing = 0;
   };
 
   std::vector<LayerPlan> layers_;

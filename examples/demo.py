@@ -32,7 +32,7 @@ ANSWER_TOKENS = 6
 
 def ask(runner: Runner, cache: Any, context: list[int], question: str, opening: str) -> str:
     tokens = context + runner.encode(question) + runner.chat_frame()[1] + runner.encode(opening)
-    answer = runner.answer(copy.deepcopy(cache), tokens, ANSWER_TOKENS)
+    answer = runner.decode(runner.answer(copy.deepcopy(cache), tokens, ANSWER_TOKENS))
     return " ".join(answer.partition(".")[0].split())
 
 

@@ -1,13 +1,19 @@
-add_library(kvtide_replay STATIC
-  arm.cc
+# The part that the sidecar shares.
+add_library(kvtide_contract STATIC
   contract/adjudicate.cc
   contract/digest.cc
+  io/files.cc
+  io/json.cc
+  io/proto_json.cc)
+target_link_libraries(kvtide_contract PUBLIC
+  kvtide::kvtide kvtide_proto absl::cleanup nlohmann_json::nlohmann_json OpenSSL::Crypto)
+target_compile_definitions(kvtide_contract PUBLIC KVTIDE_VERSION="${PROJECT_VERSION}")
+
+add_library(kvtide_replay STATIC
+  arm.cc
   contract/emit.cc
   exact.cc
   host.cc
-  io/files.cc
-  io/json.cc
-  io/proto_json.cc
   io/safetensors.cc
   metrics.cc
   replay.cc
@@ -17,10 +23,7 @@ add_library(kvtide_replay STATIC
   statistics.cc
   trace.cc
   verdict.cc)
-target_link_libraries(kvtide_replay PUBLIC
-  kvtide::kvtide kvtide_proto absl::cleanup absl::time
-  nlohmann_json::nlohmann_json OpenSSL::Crypto)
-target_compile_definitions(kvtide_replay PUBLIC KVTIDE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(kvtide_replay PUBLIC kvtide_contract absl::time)
 set_source_files_properties(exact.cc PROPERTIES COMPILE_OPTIONS -ffast-math)
 
 add_executable(kvtide-replay
@@ -29,8 +32,4 @@ add_executable(kvtide-replay
   cli/replay_command.cc)
 target_link_libraries(kvtide-replay PRIVATE kvtide_replay CLI11::CLI11)
 target_compile_options(kvtide-replay PRIVATE -O1)
-if(KVTIDE_PYTHON)
-  install(TARGETS kvtide-replay RUNTIME DESTINATION kvtide/bin)
-else()
-  install(TARGETS kvtide-replay)
-endif()
+install(TARGETS kvtide-replay RUNTIME DESTINATION ${KVTIDE_PROGRAMS})

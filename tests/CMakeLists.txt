@@ -23,6 +23,7 @@ add_executable(kvtide_tests
   cachemgr/input_test.cc
   cachemgr/model_test.cc
   cachemgr/pool_test.cc
+  cachemgr/snapshot_test.cc
   eviction/policy_test.cc
   kernels/attention_test.cc
   kernels/format_test.cc)
@@ -34,9 +35,9 @@ add_test(NAME Others COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=-Isas/*
 
 # The manager's own suite, over the CUDA code.
 set(manager kvtide_tests --gtest_brief=1)
-add_cuda_test(GpuManager cuda ${manager} --gtest_filter=CacheTest.*:Pool.*:Policies/ModelTest.*)
+add_cuda_test(GpuManager cuda ${manager} --gtest_filter=CacheTest.*:Pool.*:Snapshot.*:Policies/ModelTest.*)
 add_cuda_test(EmulatedCache random ${manager} --gtest_filter=CacheTest.*)
-add_cuda_test(EmulatedPool reverse ${manager} --gtest_filter=Pool.*)
+add_cuda_test(EmulatedPool reverse ${manager} --gtest_filter=Pool.*:Snapshot.*)
 add_cuda_test(EmulatedModel forward ${manager} --gtest_filter=Policies/ModelTest.*)
 
 if(KVTIDE_REPLAY)

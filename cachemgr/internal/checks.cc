@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "kernels/half.h"
@@ -172,6 +173,31 @@ absl::Status CheckCacheOptions(const CacheOptions& options,
                      " policy chooses its own formats; set policy to fixed"));
   }
   return absl::OkStatus();
+}
+
+LayerOptions WithDefaults(LayerOptions layer) {
+  if (layer.value_dim == 0) layer.value_dim = layer.head_dim;
+  if (layer.scale == 0 && layer.head_dim > 0) {
+    layer.scale = static_cast<float>(1 / std::sqrt(layer.head_dim));
+  }
+  return layer;
+}
+
+absl::Status CheckModel(const CacheOptions& options,
+                        const ExpectedModel& expected) {
+  if (expected.model_id && *expected.model_id != options.model_id) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the snapshot is of the model \"",
+                     absl::Utf8SafeCEscape(options.model_id), "\", not \"",
+                     absl::Utf8SafeCEscape(*expected.model_id), "\""));
+  }
+  if (expected.layers.empty() ||
+      std::ranges::equal(expected.layers, options.layers, {}, WithDefaults)) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the snapshot's ", options.layers.size(), " layers are not the model's ",
+      expected.layers.size(), " in shape"));
 }
 
 absl::Status CheckHead(const Layout& layout, int layer, int kv_head) {

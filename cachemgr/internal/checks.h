@@ -11,6 +11,7 @@
 #include "cachemgr/internal/layout.h"
 #include "cachemgr/options.h"
 #include "cachemgr/pool.h"
+#include "cachemgr/snapshot.h"
 #include "eviction/policy.h"
 #include "kernels/backend.h"
 
@@ -26,6 +27,12 @@ absl::Status CheckPoolOptions(const PoolOptions& options);
 // The defaults must be filled in.
 absl::Status CheckCacheOptions(const CacheOptions& options,
                                eviction::Accounting accounting);
+
+LayerOptions WithDefaults(LayerOptions layer);
+
+// Checks that a snapshot with these options is for that model.
+absl::Status CheckModel(const CacheOptions& options,
+                        const ExpectedModel& expected);
 
 absl::Status CheckHead(const Layout& layout, int layer, int kv_head);
 

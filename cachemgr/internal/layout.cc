@@ -172,12 +172,7 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
   KVTIDE_ASSIGN_OR_RETURN(const eviction::PolicyKind* kind,
                           eviction::PolicyNamed(options.policy));
   options.sink_tokens = options.sink_tokens.value_or(kind->default_sink_tokens);
-  for (LayerOptions& layer : options.layers) {
-    if (layer.value_dim == 0) layer.value_dim = layer.head_dim;
-    if (layer.scale == 0 && layer.head_dim > 0) {
-      layer.scale = static_cast<float>(1 / std::sqrt(layer.head_dim));
-    }
-  }
+  for (LayerOptions& layer : options.layers) layer = WithDefaults(layer);
   KVTIDE_RETURN_IF_ERROR(CheckCacheOptions(options, kind->accounting));
 
   auto layout = std::make_shared<Layout>();

@@ -91,6 +91,41 @@ absl::Status PageStore::CopyFrom(const PageStore& other) {
   return absl::OkStatus();
 }
 
+void PageStore::Adopt(PageTable table) {
+  table_ = std::move(table);
+  SetPins(table_.pins);
+  for (size_t l = 0; l < table_.layers.size(); ++l) {
+    for (const HeadTable& head : table_.layers[l].heads) {
+      table_.stored_windows += std::ssize(head.windows);
+      for (const eviction::Window& window : head.windows) {
+        table_.window_bytes += layout_.layers[l].rung_bytes[window.rung];
+      }
+    }
+  }
+  for (const auto& [id, codes] : table_.kept_codes) {
+    table_.window_bytes += KeptCharge(layout_.layers[id.layer], codes.rung);
+  }
+  table_.peak_windows = table_.stored_windows;
+}
+
+absl::Status PageStore::AllocateAdopted() {
+  KVTIDE_RETURN_IF_ERROR(Reserve(charged_bytes()));
+  for (size_t l = 0; l < table_.layers.size(); ++l) {
+    const LayerLayout& layer = layout_.layers[l];
+    for (HeadTable& head : table_.layers[l].heads) {
+      for (WindowBlocks& page : head.sinks) page = Allocate(layer.sinks);
+      for (size_t slot = 0; slot < head.windows.size(); ++slot) {
+        head.blocks[slot] = Allocate(layer.rungs[head.windows[slot].rung]);
+      }
+    }
+  }
+  for (auto& [id, codes] : table_.kept_codes) {
+    codes.blocks = Allocate(layout_.layers[id.layer].rungs[codes.rung]);
+  }
+  Settle();
+  return absl::OkStatus();
+}
+
 WindowView PageStore::View(const LayerLayout& layer, const Storage& storage,
                            const WindowBlocks& blocks, int64_t position,
                            int tokens) const {

@@ -1,6 +1,7 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_PAGE_STORE_H_
 #define KVTIDE_CACHEMGR_INTERNAL_PAGE_STORE_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -34,8 +35,8 @@ struct Incoming {
 };
 
 // The pages of one sequence and their table. It carries out moves, by
-// submitting them to the back end, and decides none. Only Reserve and CopyFrom
-// can fail; the other methods need the room to have been reserved.
+// submitting them to the back end, and decides none. Only the methods that give
+// a status can fail; the others need the room to have been reserved.
 //
 // A step is TopUp, Admit, any number of Apply, then Place.
 class PageStore {
@@ -57,6 +58,12 @@ class PageStore {
   absl::Status Reserve(int64_t bytes) { return arena_.Reserve(bytes); }
   // Makes this empty store a copy of `other`.
   absl::Status CopyFrom(const PageStore& other);
+
+  // The same from a snapshot: takes a table that has no blocks, and then gives
+  // them out, for the caller to fill.
+  void Adopt(PageTable table);
+  absl::Status AllocateAdopted();
+  std::byte* Address(Block block) const { return arena_.Address(block); }
 
   // A listed window; `incoming` is needed only if it is not stored yet.
   kernels::WindowView View(int layer, int head, int slot,

@@ -11,6 +11,7 @@
 #include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/pins.h"
+#include "cachemgr/internal/snapshot_state.h"
 
 namespace kvtide::internal {
 namespace {
@@ -189,6 +190,16 @@ absl::StatusOr<std::unique_ptr<Sequence>> Sequence::Fork() {
   copy->policy_ = policy_->Clone();
   KVTIDE_RETURN_IF_ERROR(status());
   return copy;
+}
+
+absl::Status Sequence::Save(SnapshotWriter& writer) {
+  KVTIDE_RETURN_IF_ERROR(Settle());
+  WriteState(pages_, *policy_, pool_.backend(), writer);
+  return status();
+}
+
+absl::Status Sequence::Restore(SnapshotReader& reader) {
+  return ReadState(reader, pool_.backend(), pages_, *policy_);
 }
 
 std::unique_ptr<Sequence> Sequence::Blank() const {

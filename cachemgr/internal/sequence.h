@@ -11,6 +11,7 @@
 #include "cachemgr/internal/layout.h"
 #include "cachemgr/internal/page_store.h"
 #include "cachemgr/internal/pool_state.h"
+#include "cachemgr/internal/snapshot_format.h"
 #include "cachemgr/internal/stretch.h"
 #include "cachemgr/pool.h"
 #include "eviction/policy.h"
@@ -50,6 +51,9 @@ class Sequence {
   absl::Status Pin(int64_t start, int64_t end);
   absl::StatusOr<std::unique_ptr<Sequence>> Fork();
   std::unique_ptr<Sequence> Blank() const;
+  absl::Status Save(SnapshotWriter& writer);
+  // Of a blank sequence, which is of no use if this fails.
+  absl::Status Restore(SnapshotReader& reader);
 
  private:
   void Close(int layer);

@@ -1,6 +1,7 @@
 #include "cachemgr/internal/stretch.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -142,7 +143,12 @@ absl::Status Stretch::TakeIn(PageStore& pages, eviction::Policy& policy) const {
       for (; view < views.size() &&
              views[view].position < start + geometry.window_tokens;
            ++view) {
-        if (views[view].position < start) continue;
+        // NaN can come only from a forged snapshot, or from a caller that
+        // changes its arrays during a call; but policies sort by mass.
+        if (views[view].position < start ||
+            !std::isfinite(report.windows[view].mass)) {
+          continue;
+        }
         window.mass += report.windows[view].mass;
         window.far_square += report.windows[view].far_square;
       }

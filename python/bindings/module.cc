@@ -9,6 +9,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -37,6 +38,11 @@ class DeviceError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+class SnapshotError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const std::string message(status.message());
@@ -44,6 +50,7 @@ void Check(const absl::Status& status) {
   if (absl::IsUnavailable(status) || absl::IsInternal(status)) {
     throw DeviceError(message);
   }
+  if (absl::IsDataLoss(status)) throw SnapshotError(message);
   throw std::invalid_argument(message);
 }
 
@@ -105,7 +112,8 @@ void BindOptions(nb::module_& m) {
           })
       .def_rw("sink_tokens", &CacheOptions::sink_tokens)
       .def_rw("recent_tokens", &CacheOptions::recent_tokens)
-      .def_rw("kv_types", &CacheOptions::kv_types);
+      .def_rw("kv_types", &CacheOptions::kv_types)
+      .def_rw("model_id", &CacheOptions::model_id);
   nb::class_<PoolOptions>(m, "PoolOptions")
       .def(nb::init())
       .def_rw("device", &PoolOptions::device)
@@ -182,6 +190,60 @@ void BindCache(nb::module_& m) {
       .def("options", &Cache::options, nb::rv_policy::copy);
 }
 
+absl::string_view View(const nb::bytes& bytes) {
+  return {bytes.c_str(), bytes.size()};
+}
+
+nb::bytes ToBytes(const std::string& text) {
+  return nb::bytes(text.data(), text.size());
+}
+
+template <typename Work>
+auto Unlocked(Work work) {
+  const nb::gil_scoped_release unlocked;
+  return work();
+}
+
+void CheckFile(const absl::Status& status) {
+  if (status.ok()) return;
+  PyErr_SetString(
+      absl::IsNotFound(status) ? PyExc_FileNotFoundError : PyExc_OSError,
+      std::string(status.message()).c_str());
+  throw nb::python_error();
+}
+
+// Paths are bytes, as the system has them.
+void BindSnapshots(nb::module_& m) {
+  m.def("save", [](const Cache& cache, const nb::bytes& note) {
+    const absl::string_view text = View(note);
+    return ToBytes(Unwrap(Unlocked([&] { return cache.Save(text); })));
+  });
+  m.def(
+      "load",
+      [](const nb::bytes& snapshot, const Pool& pool,
+         const std::optional<std::string>& model,
+         const std::vector<LayerOptions>& layers) {
+        const absl::string_view bytes = View(snapshot);
+        Cache cache = Unwrap(Unlocked([&] {
+          return Cache::Load(bytes, pool, {model, layers});
+        }));
+        return nb::make_tuple(std::move(cache),
+                              ToBytes(ReadSnapshotHeader(bytes)->note));
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  m.def("write_snapshot", [](const nb::bytes& path, const nb::bytes& snapshot) {
+    const std::string name(View(path));
+    const absl::string_view bytes = View(snapshot);
+    CheckFile(Unlocked([&] { return WriteSnapshotFile(name, bytes); }));
+  });
+  m.def("read_snapshot", [](const nb::bytes& path) {
+    const std::string name(View(path));
+    const auto bytes = Unlocked([&] { return ReadSnapshotFile(name); });
+    CheckFile(bytes.status());
+    return ToBytes(*bytes);
+  });
+}
+
 }  // namespace
 }  // namespace kvtide::python
 
@@ -191,8 +253,11 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param)
       m, "BudgetError", PyExc_MemoryError);
   const nanobind::exception<python::DeviceError> device_error(
       m, "DeviceError", PyExc_RuntimeError);
+  const nanobind::exception<python::SnapshotError> snapshot_error(
+      m, "SnapshotError", PyExc_ValueError);
   python::BindOptions(m);
   python::BindReports(m);
   python::BindCache(m);
+  python::BindSnapshots(m);
   m.def("format_bytes", kvtide::FormatBytes);
 }

@@ -1,10 +1,9 @@
 """The cache of one sequence."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from kvtide import _core, _options
 from kvtide._arrays import current_stream, output_for, readable, ready_on
@@ -24,15 +23,45 @@ class Cache:
         budget: Bytes, a size such as "64MiB", or a share such as "10%" of a 16-bit cache of
             `max_tokens`.
         **options: `max_tokens`, `policy`, `hot_dtype`, `sink_tokens`, `recent_tokens`, `kv_types`,
-            `device`, `threads` and `kernels`; see docs/api.md.
+            `model_id`, `device`, `threads` and `kernels`; see docs/api.md.
     """
 
     def __init__(self, layers: int | Sequence[Layer], *, budget: str | int, **options: Any) -> None:
         cache_options, pool_options = _options.translate(layers, budget, options)
-        self._pool = _core.Pool.create(pool_options)
-        self._native = _core.Cache.create(cache_options, self._pool)
-        self._layers = self._native.options().layers
-        self._device = self._pool.device()
+        pool = _core.Pool.create(pool_options)
+        self._hold(pool, _core.Cache.create(cache_options, pool), b"")
+
+    @classmethod
+    def from_bytes(
+        cls,
+        snapshot: bytes,
+        *,
+        model_id: str | None = None,
+        layers: Sequence[Layer] = (),
+        **options: Any,
+    ) -> "Cache":
+        """The cache that `to_bytes` was called on, with its note in `note`.
+
+        `model_id` and `layers`, if given, must be the snapshot's. The options are `device`,
+        `threads` and `kernels`. A corrupt snapshot raises SnapshotError.
+        """
+        pool = _core.Pool.create(_options.pool_options(options))
+        cache = object.__new__(cls)
+        cache._hold(pool, *_core.load(snapshot, pool, model_id, _options.native_layers(layers)))
+        return cache
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> "Cache":
+        """As `from_bytes`, from a file."""
+        return cls.from_bytes(_core.read_snapshot(os.fsencode(path)), **options)
+
+    def to_bytes(self, *, note: bytes = b"") -> bytes:
+        """A snapshot of the whole cache, with any bytes of the caller's own."""
+        return _core.save(self._native, note)
+
+    def save(self, path: str | os.PathLike[str], *, note: bytes = b"") -> None:
+        """Writes a snapshot, whole or not at all, and waits until it is on the disk."""
+        _core.write_snapshot(os.fsencode(path), self.to_bytes(note=note))
 
     @property
     def kernels(self) -> str:
@@ -116,17 +145,17 @@ class Cache:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         return self.fork()
 
+    def _hold(self, pool: _core.Pool, native: _core.Cache, note: bytes) -> None:
+        self.note = note
+        self._pool, self._native = pool, native
+        self._layers = native.options().layers
+        self._device = pool.device()
+
     def _layer(self, layer: int) -> _core.LayerOptions:
-        if not isinstance(layer, int | np.integer):
-            raise TypeError(f"layer is {layer!r}, but must be a whole number")
-        if not 0 <= layer < len(self._layers):
-            raise ValueError(f"layer is {layer}, but must be from 0 to {len(self._layers) - 1}")
+        _options.check_layer(layer, len(self._layers))
         return self._layers[layer]
 
-
-def attend_batch(layer: int, requests: Sequence[tuple[Cache, Any, Any, Any, Any]]) -> None:
-    """One call for forks of one cache; each request is (cache, q, k, v, output)."""
-    if requests:
-        batch = [(cache._native, q, k, v, output) for cache, q, k, v, output in requests]
-        cache, q, *_ = requests[0]
-        cache._pool.attend(layer, batch, current_stream(q))
+    def _attend_batch(self, layer: int, requests: Sequence[tuple[Any, ...]]) -> None:
+        """One call for forks of this cache; each request is (cache, q, k, v, output)."""
+        batch = [(cache._native, *arrays) for cache, *arrays in requests]
+        self._pool.attend(layer, batch, current_stream(requests[0][1]))

@@ -42,18 +42,20 @@ class Options(TypedDict, total=False):
     sink_tokens: int | None
     recent_tokens: int | None
     kv_types: str | Sequence[str] | None
+    model_id: str | None
     device: str | None
     threads: int | None
     kernels: str | None
 
 
-_POOL_OPTIONS = ("device", "threads", "kernels")
+POOL_OPTIONS = ("device", "threads", "kernels")
 _LAYER_OPTIONS = tuple(field.name for field in dataclasses.fields(Layer))
 _REQUIRED_LAYER_OPTIONS = _LAYER_OPTIONS[:3]
 _MAX_LAYERS = 1024
 _EXPECTED = {
     "policy": "a name",
     "kernels": "a name",
+    "model_id": "text",
     "budget": 'a number of bytes, or text like "64MiB" or "10%"',
     "kv_types": 'text like "tide8/tide4"',
     "scale": "a number",
@@ -95,6 +97,28 @@ def _layers(layers: int | Sequence[Layer], shape: Mapping[str, Any]) -> Sequence
     return layers
 
 
+def check_layer(layer: Any, count: int) -> None:
+    if not isinstance(layer, numbers.Integral):
+        raise TypeError(f"layer is {layer!r}, but must be a whole number")
+    if not 0 <= int(layer) < count:
+        raise ValueError(f"layer is {layer}, but must be from 0 to {count - 1}")
+
+
+def native_layers(layers: Sequence[Layer]) -> list[_core.LayerOptions]:
+    translated = [_core.LayerOptions() for _ in layers]
+    for native, layer in zip(translated, layers, strict=True):
+        _assign(native, vars(layer))
+    return translated
+
+
+def pool_options(options: Mapping[str, Any]) -> _core.PoolOptions:
+    if unknown := [name for name in options if name not in POOL_OPTIONS]:
+        raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(POOL_OPTIONS)}")
+    pool, device = _core.PoolOptions(), options.get("device")
+    _assign(pool, {**options, "device": None if device is None else str(device)})  # Or torch's.
+    return pool
+
+
 def translate(
     layers: int | Sequence[Layer], budget: str | int, options: Mapping[str, Any]
 ) -> tuple[_core.CacheOptions, _core.PoolOptions]:
@@ -102,10 +126,7 @@ def translate(
     check_names(options, also=["layers", *_LAYER_OPTIONS])
     given = {name: value for name, value in options.items() if value is not None}
     shape = {name: given.pop(name) for name in _LAYER_OPTIONS if name in given}
-    if "device" in given:
-        given["device"] = str(given["device"])  # It may be a torch.device.
-    pool = _core.PoolOptions()
-    _assign(pool, {name: given.pop(name, None) for name in _POOL_OPTIONS})
+    pool = pool_options({name: given.pop(name, None) for name in POOL_OPTIONS})
 
     if isinstance(budget, float) and 0 < budget < 1:
         raise ValueError(f'budget is {budget} bytes; for a share, write "{100 * budget:g}%"')
@@ -116,9 +137,5 @@ def translate(
         given["kv_types"] = ",".join(map(str, given["kv_types"]))
     cache = _core.CacheOptions()
     _assign(cache, given)
-    translated = []
-    for layer in _layers(layers, shape):
-        translated.append(_core.LayerOptions())
-        _assign(translated[-1], vars(layer))
-    cache.layers = translated
+    cache.layers = native_layers(_layers(layers, shape))
     return cache, pool

@@ -360,12 +360,17 @@ TEST_P(ModelTest, RandomOperationsAgree) {
     } else if (choice < 95) {
       Pin(cache, model);
     } else {
-      Cache twin = cache.Fork().value();
+      Cache twin = step % 2 == 0
+                       ? cache.Fork().value()
+                       : Cache::Load(cache.Save().value(), pool).value();
       EXPECT_TRUE(cache.Truncate(model.length()).ok());
       cache.Reset();  // The twin must not depend on it.
       cache = std::move(twin);
     }
     model.Follow(cache);
+    if (test::OnCpu()) {  // Every state that can be reached can be loaded.
+      EXPECT_THAT(Cache::Load(cache.Save().value(), pool).status(), IsOk());
+    }
     EXPECT_EQ(cache.stats().tokens_seen, model.length());
     compressed = std::max(
         compressed, cache.stats().warm_windows + cache.stats().cold_windows);

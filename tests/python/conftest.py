@@ -1,5 +1,7 @@
+import contextlib
 import json
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import transformers
 from helpers import TESTDATA, TRAINED_MODEL, tiny_model
 from kvtide._cli.main import main
 from kvtide._cli.native import REPLAY
+from sidecar import Server
 
 
 @pytest.fixture(scope="session")
@@ -64,3 +67,18 @@ def replay(native):
         return [json.loads(line) for line in result.stdout.splitlines()]
 
     return run
+
+
+@pytest.fixture
+def serve():
+    """Starts servers, each of which must in the end stop cleanly."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, **options):
+            # pytest's own folders can be too long for a socket.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvtide"))
+            server = Server(folder, *flags, **options)
+            stack.callback(server.finish)
+            return server
+
+        yield start

@@ -1,13 +1,18 @@
 """Answer a prompt about a document, inside a KV budget."""
 
 import argparse
+import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvtide._cli import arguments as shared
 from kvtide._cli.display import print_json, print_table, progress
 from kvtide._core import format_bytes
 from kvtide._reports import Stats
 from kvtide._text import read_text
+
+if TYPE_CHECKING:
+    from kvtide.client import Client
 
 NAME = "generate"
 EXAMPLE = (
@@ -38,6 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the answer and memory as JSON")
     shared.add_cache(parser)
+    group = parser.add_argument_group("sidecar options")
+    group.add_argument("--server", help="unix:PATH or HOST:PORT of a sidecar to hold the cache")
+    group.add_argument("--park", metavar="NAME", help="keep the conversation there afterwards")
+    group.add_argument("--resume", metavar="NAME", help="go on with one, under its own budget")
 
 
 def _print_memory(stats: Stats, kernels: str) -> None:
@@ -57,6 +66,37 @@ def _print_memory(stats: Stats, kernels: str) -> None:
     )
 
 
+def _connect(arguments: argparse.Namespace) -> "Client | None":
+    """Also refuses now what would otherwise fail only after the model has run."""
+    if arguments.server is None:
+        if arguments.park is not None or arguments.resume is not None:
+            raise ValueError("--park and --resume need --server")
+        return None
+    if arguments.device != "cpu" or arguments.threads or arguments.kernels:
+        raise ValueError("with --server, the device, threads and kernels are the server's")
+    if arguments.park is not None and not 1 <= len(arguments.park.encode()) <= 100:
+        raise ValueError("--park takes a name of 1 to 100 bytes")
+    from kvtide.client import connect
+
+    client = connect(arguments.server)
+    if arguments.park is not None or arguments.resume is not None:
+        names = [snapshot.name for snapshot in client.snapshots()]
+        if arguments.resume not in (None, *names):
+            raise ValueError(f"there is no snapshot named {arguments.resume!r}; see kvtide status")
+    return client
+
+
+def _history(note: bytes, seen: int) -> list[int]:
+    """The tokens of a conversation that this command parked."""
+    try:
+        tokens = [int(token) for token in json.loads(note)["tokens"]]
+    except (ValueError, LookupError, TypeError):
+        tokens = []
+    if len(tokens) != seen + 1:
+        raise ValueError("that snapshot has no token ids; resume only what --park has kept")
+    return tokens
+
+
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty; give a question or an instruction")
@@ -64,23 +104,35 @@ def run(arguments: argparse.Namespace) -> None:
     budget = "10%" if arguments.budget is None else arguments.budget
     options = shared.cache_options(arguments, arguments.policy)
     shared.check_early(budget, options)
+    client = _connect(arguments)
+    if client is not None:
+        options["device"] = None
 
     from kvtide.hf import TideCache
     from kvtide.hf._runner import Runner
 
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
     before, after = runner.chat_frame()
-    tokens = before + runner.encode(document + arguments.prompt) + after
-    length = len(tokens) + arguments.max_new_tokens
-    runner.check_length(length, "shorten the document or lower --max-new-tokens")
-    options["max_tokens"] = length if arguments.budget else max(length, _LEAST_DEFAULT_TOKENS)
-    cache = TideCache(runner.model, budget, **options)
-    with progress("reading", len(tokens) - 1) as advance:
-        runner.read(cache, tokens[:-1], arguments.chunk, advance)
+    message = runner.encode(document + arguments.prompt) + after
+    length = len(before + message) + arguments.max_new_tokens
+    sized_by_run = arguments.budget and arguments.resume is None
+    options["max_tokens"] = length if sized_by_run else max(length, _LEAST_DEFAULT_TOKENS)
+    cache = TideCache(runner.model, budget, server=client, **options)
+    if arguments.resume is not None:
+        before = runner.next_turn(_history(cache.resume(arguments.resume), cache.get_seq_length()))
+    tokens = before + message
+    runner.check_length(
+        len(tokens) + arguments.max_new_tokens, "shorten the document or lower --max-new-tokens"
+    )
+    unread = tokens[cache.get_seq_length() : -1]
+    with progress("reading", len(unread)) as advance:
+        runner.read(cache, unread, arguments.chunk, advance)
     streamer = None if arguments.json else runner.streamer()
     answer = runner.answer(cache, tokens, arguments.max_new_tokens, streamer)
-    kernels = cache.sequences[0].kernels
+    kernels, stats = cache.sequences[0].kernels, cache.stats()
+    if arguments.park is not None:
+        cache.park(arguments.park, note=json.dumps({"tokens": tokens + answer}).encode())
     if arguments.json:
-        print_json({"answer": answer, "kernels": kernels, "stats": dict(cache.stats())})
+        print_json({"answer": runner.decode(answer), "kernels": kernels, "stats": dict(stats)})
     else:
-        _print_memory(cache.stats(), kernels)
+        _print_memory(stats, kernels)

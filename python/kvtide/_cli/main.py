@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import kvtide
-from kvtide._cli import evaluate, generate, native, record
+from kvtide._cli import evaluate, generate, native, record, status
 
-_COMMANDS = (generate, evaluate, record)
+_COMMANDS = (generate, evaluate, record, status)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +50,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would otherwise complain when it flushes stdout on the way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (ValueError, MemoryError, ImportError, OSError, kvtide.DeviceError) as error:
+    except (
+        ValueError,
+        MemoryError,
+        ImportError,
+        OSError,
+        LookupError,
+        kvtide.DeviceError,
+    ) as error:
         print(f"kvtide: {error}", file=sys.stderr)
         return 2
     return 0

@@ -5,17 +5,22 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import torch
 
 from kvtide._arrays import readable
-from kvtide._cache import Cache, attend_batch
+from kvtide._cache import Cache
+
+if TYPE_CHECKING:
+    from kvtide.client import RemoteCache
+
+AnyCache: TypeAlias = "Cache | RemoteCache"
 
 
 @dataclasses.dataclass
 class Row:
-    cache: Cache
+    cache: AnyCache
     padding: list[int]  # The columns that never reached the cache, ascending.
 
     def tokens_before(self, column: int) -> int:
@@ -25,7 +30,7 @@ class Row:
 class Batch:
     """The rows of a batch. Columns count padding; positions in a row's cache do not."""
 
-    def __init__(self, first: Cache, layers: int) -> None:
+    def __init__(self, first: AnyCache, layers: int) -> None:
         self.rows = [Row(first, [])]
         self.columns = [0] * layers  # Seen by each layer.
         self.can_roll_back = True  # False if the model has other state, which has moved on.
@@ -85,12 +90,14 @@ class Batch:
         caches = [row.cache for row in self.rows]
         if real is None:
             output = q.new_empty(shape)
-            attend_batch(layer, [(c, q[i], k[i], v[i], output[i]) for i, c in enumerate(caches)])
+            caches[0]._attend_batch(
+                layer, [(c, q[i], k[i], v[i], output[i]) for i, c in enumerate(caches)]
+            )
             return output
         packed = q.new_empty(int(real.sum()), *shape[2:])
         counts = real.sum(1).tolist()
         parts = [x.split(counts) for x in (q[real], k[real], v[real], packed)]
-        attend_batch(layer, list(zip(caches, *parts, strict=True)))
+        caches[0]._attend_batch(layer, list(zip(caches, *parts, strict=True)))
         output = q.new_zeros(shape)
         output[real] = packed
         return output
@@ -115,6 +122,15 @@ class Batch:
             row.cache.truncate(row.tokens_before(column))
             del row.padding[bisect.bisect_left(row.padding, column) :]
         self.columns = [column] * len(self.columns)
+
+    def check_single(self) -> None:
+        if len(self.rows) > 1 or self.rows[0].padding or self._within_step:
+            raise ValueError("only a single row with no padding, between steps, can be saved")
+
+    def replace(self, cache: AnyCache) -> None:
+        self.rows = [Row(cache, [])]
+        self.columns = [cache.stats().tokens_seen] * len(self.columns)
+        self._within_step = False
 
     def reset(self) -> None:
         self.rows = [Row(self.rows[0].cache, [])]

@@ -1,18 +1,25 @@
 """The transformers cache."""
 
+import os
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import transformers
 from typing_extensions import Unpack
 
 from kvtide._cache import Cache
-from kvtide._options import Options, check_names
+from kvtide._options import POOL_OPTIONS, Options, check_names
 from kvtide._reports import Stats
-from kvtide.hf._batch import Batch
+from kvtide.hf._batch import AnyCache, Batch
 from kvtide.hf._hooks import AttendingLayer, Handover, Mask
-from kvtide.hf._probe import cache_layers, probe
+from kvtide.hf._probe import cache_layers, identity, probe
+
+if TYPE_CHECKING:
+    from kvtide.client import Client
+
+
+_Kind = TypeVar("_Kind")
 
 
 class _TideLayer(AttendingLayer):
@@ -47,22 +54,41 @@ class TideCache(transformers.Cache):
         model: A decoder-only model on the CPU or on one GPU.
         budget: For each row or beam: bytes, a size such as "64MiB", or a share such as "10%" of a
             16-bit cache of `max_tokens`, which defaults to the model's context length.
+        server: A sidecar to hold the pages: its address, or a `kvtide.client.Client`.
         **options: Those of `kvtide.Cache`. `device` defaults to the model's, `hot_dtype` to bf16
             for a bf16 model, and `threads` to torch's.
     """
 
-    def __init__(self, model: Any, budget: str | int, **options: Unpack[Options]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        budget: str | int,
+        *,
+        server: "str | Client | None" = None,
+        **options: Unpack[Options],
+    ) -> None:
         check_names(options)
         shapes, (device, dtype) = probe(model)
         config = model.config.get_text_config(decoder=True)
         defaults = {
             "max_tokens": getattr(config, "max_position_embeddings", None),
             "hot_dtype": "bf16" if dtype == torch.bfloat16 else "f16",
-            "device": device,
-            "threads": torch.get_num_threads(),
+            "model_id": identity(model),
         }
         given = {name: value for name, value in options.items() if value is not None}
-        cache = Cache(shapes, budget=budget, **(defaults | given))
+        settings = defaults | given
+        self._expected: dict[str, Any] = {"model_id": settings["model_id"], "layers": shapes}
+        self._pool_options: dict[str, Any] = {}
+        cache: AnyCache
+        if server is None:
+            settings = {"device": device, "threads": torch.get_num_threads()} | settings
+            self._pool_options = {name: settings.get(name) for name in POOL_OPTIONS}
+            cache = Cache(shapes, budget=budget, **settings)
+        else:
+            from kvtide.client import connect
+
+            client = connect(server) if isinstance(server, str) else server
+            cache = client.create(shapes, budget=budget, **settings)
         if cache.device != device:
             raise ValueError(f"device is {cache.device}, but the model is on {device}; move it")
         self._batch = Batch(cache, len(shapes))
@@ -70,7 +96,7 @@ class TideCache(transformers.Cache):
         self._batch.can_roll_back = not self._other_layers()
 
     @property
-    def sequences(self) -> list[Cache]:
+    def sequences(self) -> list[AnyCache]:
         """The cache of each row, for inspection. Their layers are those with keys and values."""
         return [row.cache for row in self._batch.rows]
 
@@ -82,6 +108,28 @@ class TideCache(transformers.Cache):
         """Keeps the positions [start, end) of every row hot. Padding takes no position."""
         for cache in self.sequences:
             cache.pin(start, end)
+
+    def save(self, path: str | os.PathLike[str], *, note: bytes = b"") -> None:
+        """Writes a snapshot of a single conversation, with any bytes of the caller's own."""
+        self._conversation(Cache).save(path, note=note)
+
+    def load(self, path: str | os.PathLike[str]) -> bytes:
+        """Becomes what was saved for this model, budget and all. Gives its note."""
+        self._check_kind(Cache)
+        return self._become(Cache.load(path, **self._expected, **self._pool_options))
+
+    def park(self, name: str, *, note: bytes = b"") -> None:
+        """As `save`, into the server's store. The cache is then empty."""
+        from kvtide.client import RemoteCache
+
+        self._conversation(RemoteCache).park(name, note=note, keep=True)
+        self.reset()
+
+    def resume(self, name: str) -> bytes:
+        """As `load`, from the server's store."""
+        from kvtide.client import RemoteCache
+
+        return self._become(self._check_kind(RemoteCache)._client.resume(name, **self._expected))
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last `-tokens_to_remove` tokens; it reaches back about `recent_tokens`."""
@@ -111,6 +159,23 @@ class TideCache(transformers.Cache):
 
     def __repr__(self) -> str:
         return f"TideCache(rows={len(self._batch.rows)}, {self.stats()})"
+
+    def _check_kind(self, kind: type[_Kind]) -> _Kind:
+        if self._other_layers():
+            raise ValueError("a snapshot cannot hold the recurrent layers of a hybrid model")
+        if not isinstance(first := self.sequences[0], kind):
+            raise ValueError("with server= use park and resume, and without it save and load")
+        return first
+
+    def _conversation(self, kind: type[_Kind]) -> _Kind:
+        self._batch.check_single()
+        return self._check_kind(kind)
+
+    def _become(self, cache: AnyCache) -> bytes:
+        self._batch.replace(cache)
+        for layer in self.layers:
+            layer.reset()
+        return cache.note
 
     def _other_layers(self) -> list[Any]:
         """The recurrent layers of a hybrid model, which are the stock cache's own."""

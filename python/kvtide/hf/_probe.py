@@ -6,6 +6,7 @@ and shows at construction whatever cannot be served.
 """
 
 import dataclasses
+import hashlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -134,3 +135,13 @@ def probe(model: Any) -> tuple[list[Layer], Place]:
         raise ValueError(
             f"kvtide cannot serve {type(model).__name__}: {error}; use the stock cache"
         ) from error
+
+
+def identity(model: Any) -> str:
+    """Tells a model from others of its shape by a sample of its weights, wherever it came from."""
+    digest = hashlib.sha256()
+    for weights in model.parameters():
+        if weights.is_floating_point() and not weights.is_meta:
+            sample = weights.detach().flatten()[:: weights.numel() // 64 + 1]
+            digest.update(sample.float().cpu().numpy().tobytes())
+    return f"{model.config.model_type}-{digest.hexdigest()[:16]}"

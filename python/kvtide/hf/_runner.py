@@ -55,6 +55,9 @@ class Runner:
             self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
         )
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
     def start_tokens(self) -> list[int]:
         start = self.tokenizer.bos_token_id
         return [] if start is None else [start]
@@ -72,6 +75,18 @@ class Runner:
             self.tokenizer.encode(before, add_special_tokens=False),
             self.tokenizer.encode(after, add_special_tokens=False),
         )
+
+    def next_turn(self, history: list[int]) -> list[int]:
+        """A conversation that ends in an answer, made ready for the user's next message."""
+        if not self.tokenizer.chat_template:
+            return history
+        turns = [("user", "?"), ("assistant", "KVTIDE-ANSWER"), ("user", "KVTIDE-MESSAGE")]
+        text = self.tokenizer.apply_chat_template(
+            [{"role": role, "content": content} for role, content in turns], tokenize=False
+        )
+        between = text.partition(turns[1][1])[2].partition(turns[2][1])[0]
+        tokens: list[int] = self.tokenizer.encode(between, add_special_tokens=False)
+        return history + tokens[history[-1:] == tokens[:1] :]  # The answer may have ended itself.
 
     def stock_cache(self) -> Any:
         return transformers.DynamicCache(config=self.model.config)
@@ -99,7 +114,7 @@ class Runner:
 
     def answer(
         self, cache: Any, tokens: Sequence[int], max_new_tokens: int, streamer: Any = None
-    ) -> str:
+    ) -> list[int]:
         """Continues greedily after `tokens`, of which the cache has seen all but the last few."""
         ids = torch.tensor([tokens], device=self.model.device)
         output = self.model.generate(
@@ -110,7 +125,7 @@ class Runner:
             streamer=streamer,
             **{cache_keyword(self.model): cache},
         )
-        return str(self.tokenizer.decode(output[0, len(tokens) :], skip_special_tokens=True))
+        return list(output[0, len(tokens) :].tolist())
 
 
 def stock_bytes(cache: Any) -> int:

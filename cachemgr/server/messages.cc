@@ -1,0 +1,141 @@
+#include "cachemgr/server/messages.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "cachemgr/server/limits.h"
+
+namespace kvtide::server {
+namespace {
+
+absl::Status CheckAtMost(absl::string_view what, int64_t count, int64_t most) {
+  if (count <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(what, " is ", count, ", but the limit is ", most));
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<LayerOptions>> FromMessage(
+    const google::protobuf::RepeatedPtrField<v1::LayerOptions>& layers) {
+  KVTIDE_RETURN_IF_ERROR(
+      CheckAtMost("the number of layers", layers.size(), kMaxLayers));
+  std::vector<LayerOptions> result;
+  for (const v1::LayerOptions& l : layers) {
+    result.push_back(
+        {l.query_heads(),
+         l.kv_heads(),
+         l.head_dim(),
+         l.value_dim(),
+         l.scale(),
+         l.soft_cap(),
+         l.sliding_window(),
+         {l.sink_logits().begin(), l.sink_logits().end()},
+         {l.rope_frequencies().begin(), l.rope_frequencies().end()}});
+  }
+  return result;
+}
+
+absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message) {
+  CacheOptions options = {.budget = message.budget(),
+                          .max_tokens = message.max_tokens(),
+                          .kv_types = message.kv_types(),
+                          .model_id = message.model_id()};
+  KVTIDE_ASSIGN_OR_RETURN(options.layers, FromMessage(message.layers()));
+  if (!message.policy().empty()) options.policy = message.policy();
+  if (!message.hot_dtype().empty()) {
+    KVTIDE_ASSIGN_OR_RETURN(
+        options.hot_dtype,
+        DTypeNamed("hot_dtype", message.hot_dtype().substr(0, 32)));
+  }
+  if (message.has_sink_tokens()) options.sink_tokens = message.sink_tokens();
+  if (message.has_recent_tokens())
+    options.recent_tokens = message.recent_tokens();
+  KVTIDE_RETURN_IF_ERROR(CheckWithinLimits(options));
+  return options;
+}
+
+absl::Status CheckWithinLimits(const CacheOptions& options) {
+  int64_t heads = 0;
+  for (const LayerOptions& layer : options.layers) {
+    heads += std::max(0, layer.kv_heads);
+  }
+  KVTIDE_RETURN_IF_ERROR(
+      CheckAtMost("the sum of kv_heads over the layers", heads, kMaxKvHeads));
+  return CheckAtMost("the size of budget, policy, kv_types and model_id",
+                     std::ssize(options.budget) + std::ssize(options.policy) +
+                         std::ssize(options.kv_types) +
+                         std::ssize(options.model_id),
+                     kMaxTextBytes);
+}
+
+void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
+  for (const LayerOptions& layer : options.layers) {
+    v1::LayerOptions& l = *message.add_layers();
+    l.set_query_heads(layer.query_heads);
+    l.set_kv_heads(layer.kv_heads);
+    l.set_head_dim(layer.head_dim);
+    l.set_value_dim(layer.value_dim);
+    l.set_scale(layer.scale);
+    l.set_soft_cap(layer.soft_cap);
+    l.set_sliding_window(layer.sliding_window);
+    for (const float x : layer.sink_logits) l.add_sink_logits(x);
+    for (const float x : layer.rope_frequencies) l.add_rope_frequencies(x);
+  }
+  message.set_budget(options.budget);
+  message.set_max_tokens(options.max_tokens);
+  message.set_policy(options.policy);
+  message.set_hot_dtype(DTypeName(options.hot_dtype));
+  message.set_sink_tokens(options.sink_tokens.value_or(0));
+  message.set_recent_tokens(options.recent_tokens);
+  message.set_kv_types(options.kv_types);
+  message.set_model_id(options.model_id);
+}
+
+void ToMessage(const CacheStats& stats, v1::Stats& message) {
+  message.set_tokens_seen(stats.tokens_seen);
+  message.set_sealed_tokens(stats.sealed_tokens);
+  message.set_budget_bytes(stats.budget_bytes);
+  message.set_used_bytes(stats.used_bytes);
+  message.set_peak_bytes(stats.peak_bytes);
+  message.set_hot_bytes(stats.hot_bytes);
+  message.set_warm_bytes(stats.warm_bytes);
+  message.set_overhead_bytes(stats.overhead_bytes);
+  message.set_scratch_bytes(stats.scratch_bytes);
+  message.set_hot_windows(stats.hot_windows);
+  message.set_warm_windows(stats.warm_windows);
+  message.set_cold_windows(stats.cold_windows);
+  message.set_demotions(stats.demotions);
+  message.set_promotions(stats.promotions);
+  message.set_promoted_bytes(stats.promoted_bytes);
+}
+
+void ToMessage(const KeptRows& rows, v1::KeptRows& message) {
+  for (const int64_t position : rows.positions) message.add_positions(position);
+  const auto copy = [](std::span<const float> floats, std::string* bytes) {
+    bytes->assign(reinterpret_cast<const char*>(floats.data()),
+                  floats.size_bytes());
+  };
+  copy(rows.keys, message.mutable_keys());
+  copy(rows.values, message.mutable_values());
+}
+
+void ToMessage(const std::vector<TierSpan>& spans, v1::TierSpans& message) {
+  constexpr const char* kTiers[] = {"hot", "warm", "cold"};
+  for (const TierSpan& span : spans) {
+    v1::TierSpans::Span& s = *message.add_spans();
+    s.set_start(span.start);
+    s.set_end(span.end);
+    s.set_tier(kTiers[static_cast<int>(span.tier)]);
+    s.set_key_type(span.key_type);
+    s.set_value_type(span.value_type);
+    s.set_score(span.score);
+    s.set_bytes(span.bytes);
+  }
+}
+
+}  // namespace kvtide::server

@@ -1,0 +1,60 @@
+# An engine with kvtide beside it. Needs Kubernetes 1.29, for a sidecar that starts before the
+# engine and stops after it. Replace both images with your own.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kvtide-snapshots
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 20Gi
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: engine
+spec:
+  # Time for the sidecar to park what is live.
+  terminationGracePeriodSeconds: 120
+  # The socket is its owner's alone, so both containers run as one user.
+  securityContext:
+    runAsUser: 1000
+    runAsGroup: 1000
+    runAsNonRoot: true
+    fsGroup: 1000
+  initContainers:
+    - name: kvtide
+      image: kvtide-server
+      imagePullPolicy: IfNotPresent
+      restartPolicy: Always
+      args:
+        - --listen=unix:/run/kvtide/kvtide.sock
+        - --memory=4GiB
+        - --store=/var/lib/kvtide
+        - --metrics=127.0.0.1:9464
+      startupProbe:
+        exec:
+          command: [test, -S, /run/kvtide/kvtide.sock]
+        periodSeconds: 1
+        failureThreshold: 30
+      resources:
+        limits:
+          memory: 5Gi
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+      volumeMounts:
+        - {name: socket, mountPath: /run/kvtide}
+        - {name: snapshots, mountPath: /var/lib/kvtide}
+  containers:
+    - name: engine
+      image: your-engine  # It connects to unix:/run/kvtide/kvtide.sock.
+      volumeMounts:
+        - {name: socket, mountPath: /run/kvtide}
+  volumes:
+    - name: socket
+      emptyDir: {}
+    - name: snapshots
+      persistentVolumeClaim:
+        claimName: kvtide-snapshots

@@ -1,0 +1,113 @@
+"""A channel to a sidecar, and the lease of one session on it."""
+
+import collections
+import contextlib
+import ipaddress
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from kvtide.client._protocol import MAX_MESSAGE_BYTES, LostError, pb, stubs, translated
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    # A restarted server is found at once, and not after a back-off shared with other channels.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+def default_address() -> str:
+    folder = os.environ.get("XDG_RUNTIME_DIR") or f"/tmp/kvtide-{os.getuid()}"
+    return f"unix:{folder}/kvtide.sock"
+
+
+def socket_path(address: str) -> str | None:
+    if not address.startswith("unix:"):
+        return None
+    return address.removeprefix("unix:").removeprefix("//")
+
+
+def is_local(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return socket_path(address) is not None or host == "localhost"
+
+
+def _open_channel(address: str, ca_file: str | Path | None) -> grpc.Channel:
+    if (path := socket_path(address)) is not None:
+        if not Path(path).exists():
+            raise ConnectionError(f"nothing listens at {address}; start kvtide serve")
+        if Path(path).stat().st_uid not in (os.getuid(), 0) and os.getuid() != 0:
+            raise PermissionError(f"{address} belongs to another user")
+    if path is not None or (ca_file is None and is_local(address)):
+        return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    roots = None if ca_file is None else Path(ca_file).read_bytes()
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+
+
+class Connection:
+    def __init__(
+        self, address: str, token: str | None, ca_file: str | Path | None, timeout: float
+    ) -> None:
+        self.address = address
+        self.timeout = timeout
+        self.metadata = [("authorization", f"Bearer {token}")] if token else []
+        # The sequences of caches that were collected. No call is safe in a finalizer.
+        self.abandoned: collections.deque[int] = collections.deque()
+        self._closed = threading.Event()
+        self._releasing = threading.Lock()
+        self._channel = _open_channel(address, ca_file)
+        self.stubs = stubs(self._channel)
+        try:
+            with self.translating():
+                lease = self.stubs["OpenSession"](pb.Nothing(), min(timeout, 5), self.metadata)
+        except BaseException:
+            self._channel.close()
+            raise
+        self.session, self.kernels = lease.session, str(lease.kernels)
+        threading.Thread(target=self._renew, args=[lease.lease_ms / 4000], daemon=True).start()
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        if self._closed.is_set():
+            raise ValueError("the client is closed")
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise translated(error, self.address) from None
+
+    def call(self, name: str, request: Any) -> Any:
+        with self.translating():
+            return self.stubs[name](request, self.timeout, self.metadata)
+
+    def release_abandoned(self) -> None:
+        with self._releasing:
+            while self.abandoned:
+                handle = pb.Handle(session=self.session, sequence=self.abandoned[0])
+                with contextlib.suppress(LookupError):
+                    self.call("Release", handle)
+                self.abandoned.popleft()
+
+    def close(self) -> None:
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            self.stubs["CloseSession"](self.session, 2, self.metadata)
+        self._closed.set()
+        self._channel.close()
+
+    def _renew(self, seconds: float) -> None:
+        while not self._closed.wait(seconds):
+            try:
+                self.call("KeepAlive", self.session)
+                self.release_abandoned()
+            except (LostError, LookupError, ValueError):
+                return  # The next call of the user's says so.
+            except (OSError, MemoryError):
+                continue

@@ -1,0 +1,135 @@
+"""A cache whose pages are in the sidecar."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kvtide._arrays import output_for, readable
+from kvtide._options import check_layer
+from kvtide._reports import KeptRows, Stats, TierSpan
+from kvtide.client._protocol import LostError, fields, pb
+from kvtide.client._steps import Entry
+
+if TYPE_CHECKING:
+    from kvtide.client._client import Client
+
+
+class RemoteCache:
+    """A sequence in a sidecar, with the methods of `kvtide.Cache`. A `Client` makes it.
+
+    Attributes:
+        note: What it was parked with, if it was resumed.
+        rescue_name: Its snapshot's name, should the lease run out or the server be stopped.
+    """
+
+    device = "cpu"
+
+    def __init__(self, client: "Client", info: Any, note: bytes = b"") -> None:
+        self.note = note
+        self.rescue_name = str(info.rescue_name)
+        self._client = client
+        self._handle = info.handle
+        self._layers = info.options.layers
+        self._last_step: int | None = info.last_step  # None if a reply was lost for good.
+        abandoned = client._connection.abandoned
+        self._abandon = weakref.finalize(self, abandoned.append, info.handle.sequence)
+
+    @property
+    def kernels(self) -> str:
+        return self._client._connection.kernels
+
+    def attend(self, layer: int, q: Any, k: Any, v: Any, *, out: Any = None) -> Any:
+        """If this raises ConnectionError, `stats` tells whether the tokens were stored."""
+        check_layer(layer, len(self._layers))
+        out = output_for(q, self._layers[layer].value_dim, "cpu") if out is None else out
+        self._attend_batch(layer, [(self, readable(q), readable(k), readable(v), out)])
+        return out
+
+    def truncate(self, tokens: int) -> None:
+        self._call("Truncate", pb.TruncateRequest(handle=self._handle, tokens=tokens))
+
+    def pin(self, start: int, end: int) -> None:
+        self._call("Pin", pb.PinRequest(handle=self._handle, start=start, end=end))
+
+    def fork(self) -> "RemoteCache":
+        self._client._connection.release_abandoned()
+        return RemoteCache(self._client, self._call("Fork", self._handle), self.note)
+
+    def reset(self) -> None:
+        self._call("Reset", self._handle)
+
+    def read(self, layer: int) -> list[KeptRows]:
+        heads, shape = self._each_head("Read", layer), self._layers[layer]
+        return [
+            KeptRows(
+                np.array(rows.positions, np.int64),
+                np.frombuffer(rows.keys, np.float32).reshape(-1, shape.head_dim),
+                np.frombuffer(rows.values, np.float32).reshape(-1, shape.value_dim),
+            )
+            for rows in heads
+        ]
+
+    def tiers(self, layer: int) -> list[list[TierSpan]]:
+        heads = self._each_head("GetTiers", layer)
+        return [[TierSpan(**fields(span)) for span in head.spans] for head in heads]
+
+    def stats(self) -> Stats:
+        return Stats(**fields(self._call("GetSequence", self._handle).stats))
+
+    def park(self, name: str, *, note: bytes = b"", keep: bool = False) -> None:
+        """Saves it in the server's store. If that succeeds it is released, unless `keep`."""
+        self._call("Park", pb.ParkRequest(handle=self._handle, name=name, note=note, keep=keep))
+        if not keep:
+            self._abandon.detach()
+
+    def release(self) -> None:
+        """Gives its memory back now, and not only once it is collected."""
+        self._call("Release", self._handle)
+        self._abandon.detach()
+
+    def __copy__(self) -> "RemoteCache":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RemoteCache":
+        return self.fork()
+
+    def _attend_batch(self, layer: int, requests: Sequence[tuple[Any, ...]]) -> None:
+        """Each request is (cache, q, k, v, output). Raises the first failure."""
+        with self._client._stepping, self._telling_loss():
+            entries = [Entry(c._handle.sequence, c._next_step(), xs) for c, *xs in requests]
+            for cache, *_ in requests:
+                cache._last_step = None
+            errors = self._client._steps.run(layer, entries)
+            for (cache, *_), entry, error in zip(requests, entries, errors, strict=True):
+                cache._last_step = entry.step if error is None else None
+        for error in filter(None, errors):
+            raise error
+
+    def _next_step(self) -> int:
+        if self._last_step is None:
+            self._last_step = self._client._connection.call("GetSequence", self._handle).last_step
+        return self._last_step + 1
+
+    def _each_head(self, call: str, layer: int) -> list[Any]:
+        check_layer(layer, len(self._layers))
+        return [
+            self._call(call, pb.HeadRequest(handle=self._handle, layer=layer, kv_head=head))
+            for head in range(self._layers[layer].kv_heads)
+        ]
+
+    def _call(self, name: str, request: Any) -> Any:
+        with self._telling_loss():
+            return self._client._connection.call(name, request)
+
+    @contextlib.contextmanager
+    def _telling_loss(self) -> Iterator[None]:
+        try:
+            yield
+        except LostError as error:
+            raise LostError(
+                f"{error}; unless the server was killed or has no store, connect again and "
+                f"resume {self.rescue_name!r}"
+            ) from None

@@ -1,0 +1,141 @@
+#include "cachemgr/snapshot.h"
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "base/crc32c.h"
+#include "tests/support/caches.h"
+
+namespace kvtide {
+namespace {
+
+using absl::StatusCode;
+using test::FailsWith;
+using test::Feed;
+using test::IsOk;
+using test::NewCache;
+using test::NewPool;
+using test::SmallOptions;
+
+void MendChecksum(std::string& snapshot) {
+  const uint32_t crc = Crc32c({snapshot.data(), snapshot.size() - 4});
+  std::memcpy(&snapshot[snapshot.size() - 4], &crc, 4);
+}
+
+TEST(Snapshot, TheChecksumIsCrc32c) {
+  EXPECT_EQ(Crc32c("123456789"), 0xe3069283);
+  EXPECT_EQ(Crc32c(std::string(32, '\xff')), 0x62a8ab43);
+}
+
+TEST(Snapshot, ALoadedCacheGoesOnBitForBit) {
+  for (const char* policy :
+       {"adaptive", "qevict", "evict", "recent", "fixed"}) {
+    Cache cache = NewCache(SmallOptions(policy, 220));
+    test::Random random(1);
+    ASSERT_THAT(cache.Pin(40, 50), IsOk());
+    Feed(cache, 250, 125, random);
+    Feed(cache, 21, 1, random);
+    const std::string snapshot = cache.Save("a note").value();
+    EXPECT_EQ(ReadSnapshotHeader(snapshot)->note, "a note");
+    Cache loaded = Cache::Load(snapshot, NewPool()).value();
+    EXPECT_TRUE(loaded.Save("a note").value() == snapshot) << policy;
+    test::Random again = random;
+    EXPECT_TRUE(Feed(cache, 70, 1, random) == Feed(loaded, 70, 1, again))
+        << policy;
+    EXPECT_TRUE(Cache::Load(snapshot, Pool::Create({}).value()).ok());
+  }
+}
+
+TEST(Snapshot, HoldsNothingOfWhatWasTruncated) {
+  std::vector<std::string> snapshots;
+  for (const unsigned seed : {1, 2}) {
+    Cache cache = NewCache(SmallOptions("recent", 220));
+    test::Random shared(0);
+    test::Random own(seed);
+    Feed(cache, 2, 2, shared);
+    Feed(cache, 9, 9, own);
+    ASSERT_THAT(cache.Truncate(2), IsOk());
+    snapshots.push_back(cache.Save().value());
+  }
+  EXPECT_TRUE(snapshots[0] == snapshots[1]);
+}
+
+TEST(Snapshot, IsTiedToItsModel) {
+  CacheOptions options = SmallOptions("adaptive", 220);
+  options.model_id = "a";
+  const std::string snapshot = NewCache(options).Save().value();
+  const auto load = [&](const ExpectedModel& expected) {
+    return Cache::Load(snapshot, NewPool(), expected).status();
+  };
+  EXPECT_THAT(load({"a", options.layers}), IsOk());
+  EXPECT_THAT(load({"b"}),
+              FailsWith(StatusCode::kFailedPrecondition, R"("a", not "b")"));
+  options.layers[1].scale = 2;
+  EXPECT_THAT(load({"a", options.layers}),
+              FailsWith(StatusCode::kFailedPrecondition, "shape"));
+}
+
+TEST(Damage, IsDataLossAndALaterVersionIsToldApart) {
+  Cache cache = NewCache(SmallOptions("adaptive", 150));
+  test::Random random(1);
+  Feed(cache, 300, 300, random);
+  const std::string snapshot = cache.Save().value();
+  for (size_t at = 0; at < snapshot.size(); at += at < 40 ? 1 : 997) {
+    std::string flipped = snapshot;
+    flipped[at] ^= 4;
+    for (const std::string& bytes : {flipped, snapshot.substr(0, at)}) {
+      EXPECT_THAT(Cache::Load(bytes, cache.pool()).status(),
+                  FailsWith(StatusCode::kDataLoss, "snapshot"));
+    }
+  }
+  std::string later = snapshot;
+  later[8] = 2;
+  MendChecksum(later);
+  EXPECT_THAT(Cache::Load(later, cache.pool()).status(),
+              FailsWith(StatusCode::kUnimplemented, "version 2"));
+}
+
+// Under the sanitizers, this is the test that a forger cannot corrupt memory.
+TEST(Damage, ForgedSnapshotsAreRefusedOrKeepTheirBudget) {
+  test::Random random(2);
+  int loaded = 0;
+  for (const char* policy : {"adaptive", "qevict", "fixed"}) {
+    Cache cache = NewCache({.layers = {{2, 2, 8}, {1, 1, 8}},
+                            .budget = "20KiB",
+                            .policy = policy});
+    ASSERT_THAT(cache.Pin(40, 41), IsOk());
+    Feed(cache, 230, 23, random);
+    const std::string snapshot = cache.Save().value();
+    for (int trial = 0; trial < 1500; ++trial) {
+      std::string forged = snapshot;
+      // Mostly in the tables, which come first.
+      char& byte =
+          forged[12 + random() % (trial % 4 == 0 ? forged.size() - 16 : 900)];
+      byte = static_cast<char>(
+          std::array<int, 4>{byte + 1, byte - 1, 0, -1}[random() % 4]);
+      MendChecksum(forged);
+      auto forgery = Cache::Load(forged, cache.pool());
+      if (!forgery.ok()) continue;
+      ++loaded;
+      forgery->Truncate(forgery->stats().sealed_tokens).IgnoreError();
+      for (const int tokens : {1, 40}) {
+        for (int l = 0; l < 2; ++l) {
+          test::Call::Gaussian(forgery->options().layers[l], tokens, random)
+              .On(*forgery, l)
+              .IgnoreError();
+        }
+      }
+      const CacheStats stats = forgery->stats();
+      EXPECT_TRUE(policy == std::string("qevict") ||
+                  stats.used_bytes <= stats.budget_bytes);
+    }
+  }
+  EXPECT_GT(loaded, 1000);
+  EXPECT_LT(loaded, 4000);
+}
+
+}  // namespace
+}  // namespace kvtide

@@ -1,0 +1,83 @@
+"""A model's conversation outlives its process: in a file, and through the sidecar."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import kvtide
+from helpers import TESTDATA, TRAINED_MODEL, generate, left_pad, tiny_model, tokens
+from kvtide.hf import TideCache
+from kvtide.hf._runner import Runner
+from sidecar import valkey
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "qevict"])
+def test_the_frozen_snapshots_open_whole(policy):
+    path = TESTDATA / f"snapshot-v1-{policy}.kvtide"
+    cache = kvtide.Cache.load(path, model_id="sample")
+    noted = json.loads(cache.note)
+    assert {name: cache.stats()[name] for name in noted["stats"]} == noted["stats"]
+    rows = np.ones((1, 1, 16), np.float32)
+    np.testing.assert_allclose(cache.attend(0, rows, rows, rows)[0, 0], noted["output"], atol=0.02)
+
+
+def test_a_file_resumes_only_for_its_own_model(tmp_path):
+    model, path = tiny_model(), tmp_path / "naïve talk"
+    cache, loaded = TideCache(model, "48KiB"), TideCache(model, "1GiB")
+    first = generate(model, cache, tokens(400), 5)
+    cache.save(path, note=b"ids")
+    assert loaded.load(path) == b"ids"
+    assert torch.equal(generate(model, loaded, first, 40), generate(model, cache, first, 40))
+    with pytest.raises(ValueError, match="the snapshot is of the model"):
+        TideCache(tiny_model(seed=1), "48KiB").load(path)
+    with pytest.raises(FileNotFoundError):
+        loaded.load(tmp_path / "missing")
+    with pytest.raises(kvtide.SnapshotError, match="not a kvtide snapshot"):
+        loaded.load(__file__)
+    with pytest.raises(ValueError, match="with server= use park"):
+        loaded.park("name")
+    with pytest.raises(ValueError, match="recurrent layers"):
+        TideCache(tiny_model("lfm2"), "48KiB").save(path)
+
+
+def test_padded_beams_go_through_the_sidecar(serve):
+    model, ids = tiny_model(), left_pad([tokens(5), tokens(300)])
+    caches = [TideCache(model, "48KiB", server=server) for server in (serve().address, None)]
+    assert torch.equal(*(generate(model, cache, ids, 20, num_beams=2) for cache in caches))
+    with pytest.raises(ValueError, match="single row"):
+        caches[0].park("name")
+    caches[0].sequences[0]._client.close()
+
+
+def test_a_trained_model_goes_on_alike_after_a_kill_and_on_a_replica(serve, handbook, tmp_path):
+    runner = Runner.load(TRAINED_MODEL)
+    prompt = runner.encode(handbook.read_text())[:500]
+    local = TideCache(runner.model, "3MiB")
+    first = prompt + runner.answer(local, prompt, 12)
+    assert local.stats().warm_windows > 0
+    second = runner.answer(local, first, 12)
+
+    with valkey(tmp_path) as (_, url):
+        alone, *replicas = (serve("--store", store) for store in (tmp_path / "store", url, url))
+        for parks, resumes in ((alone, alone), replicas):
+            cache = TideCache(runner.model, "3MiB", server=parks.connect())
+            assert prompt + runner.answer(cache, prompt, 12) == first
+            cache.park("talk")
+            parks.kill()
+            parks.start()
+            cache = TideCache(runner.model, "3MiB", server=resumes.connect())
+            cache.resume("talk")
+            assert runner.answer(cache, first, 12) == second
+
+
+def test_generate_parks_and_resumes_by_name(command, serve, folder, tmp_path):
+    line = ["generate", folder, "--server", serve("--store", tmp_path).address, "--json"]
+    line += ["--max-new-tokens", 4, "-p", "Hello"]
+    first = json.loads(command(*line, "--park", "talk")[1])
+    second = json.loads(command(*line, "--resume", "talk", "--park", "talk")[1])
+    assert first["stats"]["tokens_seen"] < second["stats"]["tokens_seen"]
+    status, _, errors = command(*line, "--resume", "other")
+    assert (status, "no snapshot named 'other'" in errors) == (2, True)
+    assert "need --server" in command("generate", folder, "-p", "Hello", "--park", "x")[2]

@@ -1,0 +1,140 @@
+"""Parking, in a directory and in Valkey."""
+
+import contextlib
+import itertools
+import random
+import resource
+import threading
+
+import pytest
+
+import kvtide
+from helpers import contents
+from kvtide.client import NotFoundError
+from sidecar import SANITIZED, SHAPE, feed, until, valkey
+
+
+@pytest.fixture(params=["directory", "valkey"])
+def store(request, tmp_path):
+    if request.param == "directory":
+        yield tmp_path / "the store"
+    else:
+        with valkey(tmp_path) as (_, url):
+            yield url
+
+
+def filled(make, tokens=300):
+    cache = make(**SHAPE, model_id="one")
+    feed(cache, tokens)
+    return cache
+
+
+def test_any_replica_resumes_under_any_name(store, serve, tmp_path):
+    first, second = (serve("--store", store).connect() for _ in range(2))
+    names = sorted(["../x", "/etc", "a*", ".", "naïve 窓", "\0\n", "x" * 100])
+    for name in names:
+        filled(first.create).park(name, note=name.encode())
+    assert first.sequences() == {}
+    assert [snapshot.name for snapshot in second.snapshots()] == names
+    assert not (tmp_path / "x").exists()
+    for name in names:
+        cache = second.resume(name, model_id="one")
+        assert (cache.note, contents(cache)) == (name.encode(), contents(filled(kvtide.Cache)))
+        second.delete(name)
+        with pytest.raises(NotFoundError, match="no snapshot named"):
+            first.resume(name)
+    for name in ("", "x" * 101):
+        with pytest.raises(ValueError, match="from 1 to 100"):
+            cache.park(name)
+    cache.release()
+
+
+def test_an_engine_parks_its_own_pages(store, serve):
+    client = serve("--store", store).connect()
+    local = kvtide.Cache(**SHAPE | {"budget": "4MiB"}, model_id="one")
+    feed(local, 3000)
+    snapshot = local.to_bytes()
+    client.import_snapshot("mine", snapshot)
+    assert client.export_snapshot("mine") == snapshot
+    with pytest.raises(ValueError, match='"one", not "two"'):
+        client.resume("mine", model_id="two")
+    with pytest.raises(ValueError, match="in shape"):
+        client.resume("mine", layers=[kvtide.Layer(4, 2, 64)] * 2)
+    for damaged in (snapshot[:-1], b""):
+        with pytest.raises(kvtide.SnapshotError):
+            client.import_snapshot("mine", damaged)
+    assert contents(client.resume("mine")) == contents(local)
+    client.close()
+
+
+def test_snapshots_expire_and_the_cap_refuses(store, serve):
+    client = serve("--store", store, "--ttl", "3s", "--store-size", "150KiB").connect()
+    cache = filled(client.create)
+    for _ in range(2):
+        cache.park("first", keep=True)
+    with pytest.raises(kvtide.BudgetError, match="of at most 153600"):
+        cache.park("second")
+    until(lambda: not client.snapshots())
+    with pytest.raises(NotFoundError):
+        client.resume("first")
+    cache.park("second")
+
+
+def test_a_corrupt_snapshot_harms_nothing_else(serve, tmp_path):
+    client = serve("--store", tmp_path).connect()
+    filled(client.create).park("bad")
+    (path,) = tmp_path.iterdir()
+    filled(client.create).park("good")
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(kvtide.SnapshotError, match="checksum"):
+        client.resume("bad")
+    assert client.info()["reserved_bytes"] == 0
+    assert client.resume("good").stats().tokens_seen == 300
+
+
+def test_a_full_disk_fails_the_park_and_leaves_the_sequence_live(serve, tmp_path):
+    server = serve("--store", tmp_path)
+    cache = filled(server.connect().create, 10)
+    cache.park("name", keep=True)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (50_000, 50_000))
+    feed(cache, 290)
+    with pytest.raises(kvtide.BudgetError, match="cannot write"):
+        cache.park("name")
+    assert cache.stats().tokens_seen == 300
+    assert server.connect().resume("name").stats().tokens_seen == 10
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_stopped_valkey_fails_the_park_and_leaves_the_sequence_live(serve, tmp_path):
+    with valkey(tmp_path) as (_, url):
+        cache = filled(serve("--store", url).connect().create)
+    with pytest.raises(ConnectionError, match="Valkey at") as failure:
+        cache.park("name")
+    assert "word" not in str(failure.value)
+    feed(cache, 1)
+    assert cache.stats().tokens_seen == 301
+
+
+def test_kills_while_parking_lose_nothing_acknowledged(serve, tmp_path):
+    server, chance = serve("--store", tmp_path), random.Random(0)
+    seed = kvtide.Cache(**SHAPE | {"budget": "2MiB"})
+    feed(seed, 1500)
+    server.connect().import_snapshot("name", seed.to_bytes(note=b"0"))
+    acknowledged = attempted = 0
+    for _ in range(20 if SANITIZED else 200):
+        client = server.connect(transport="inline")
+        assert [snapshot.name for snapshot in client.snapshots()] == ["name"]
+        cache = client.resume("name")
+        assert int(cache.note) in (acknowledged, attempted)
+        acknowledged = int(cache.note)
+        killer = threading.Timer(chance.uniform(0, 0.04), server.kill)
+        killer.start()
+        with contextlib.suppress(ConnectionError):
+            for attempted in itertools.count(acknowledged + 1):
+                cache.park("name", note=b"%d" % attempted, keep=True)
+                acknowledged = attempted
+        killer.join()
+        client.close()
+        server.start()
+    assert acknowledged > 0
+    assert contents(server.connect().resume("name")) == contents(seed)
