@@ -88,10 +88,11 @@ if(KVTIDE_REPLAY)
       pkg_check_modules(server_libraries QUIET IMPORTED_TARGET hiredis prometheus-cpp-pull)
     endif()
     find_program(GRPC_PLUGIN grpc_cpp_plugin)
-    if(NOT (grpc_FOUND AND server_libraries_FOUND AND GRPC_PLUGIN))
+    find_path(GRPC_PROTOS grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto)
+    if(NOT (grpc_FOUND AND server_libraries_FOUND AND GRPC_PLUGIN AND GRPC_PROTOS))
       message(FATAL_ERROR
         "kvtide-server needs gRPC, hiredis and prometheus-cpp. On Debian or Ubuntu: apt-get install "
-        "pkg-config libgrpc++-dev protobuf-compiler-grpc libhiredis-dev prometheus-cpp-dev")
+        "pkg-config libgrpc++-dev protobuf-compiler-grpc grpc-proto libhiredis-dev prometheus-cpp-dev")
     endif()
   endif()
   set(KVTIDE_PROGRAMS $<IF:$<BOOL:${KVTIDE_PYTHON}>,kvtide/bin,bin>)

@@ -11,7 +11,7 @@ OLDEST_TRANSFORMERS := 5.17.0
 
 BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
   libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev \
-  pkg-config libgrpc++-dev protobuf-compiler-grpc libhiredis-dev prometheus-cpp-dev
+  pkg-config libgrpc++-dev protobuf-compiler-grpc grpc-proto libhiredis-dev prometheus-cpp-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev \
   clang-format clang-tidy redis-server openssl
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
@@ -55,13 +55,15 @@ test-python: install $(VENV)/.dev $(VENV)/oldest/.done
 	PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) tests/python/test_hf*.py
 	$(PYTEST)
 
-# The sidecar's tests again, against a server built with ThreadSanitizer.
+# The sidecar's tests again, against a server built with ThreadSanitizer. Debian's gRPC and Abseil
+# are not, so their own locks are invisible, and what they allocate and copy would show as races.
+# Accesses inside the C library, such as memcpy's, are therefore left out; all others are checked.
 test-races: install $(VENV)/.dev
 	cmake -B build/races -G Ninja -DKVTIDE_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=thread'
 	cmake --build build/races -j $(JOBS) --target kvtide-server
 	KVTIDE_TEST_SERVER=$(abspath build/races/cachemgr/server/kvtide-server) \
-	  TSAN_OPTIONS='halt_on_error=1 suppressions=$(abspath tests/python/races.supp)' \
+	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
 	  $(PYTEST) tests/python/test_sidecar*.py
 
 # What it finds lands in testdata/fuzz, where test-cpp reruns it.

@@ -16,7 +16,10 @@ add_custom_command(OUTPUT ${generated}
           --plugin=protoc-gen-grpc=${GRPC_PLUGIN} --descriptor_set_out=api.desc --include_imports
           kvtide/v1/sidecar.proto
   DEPENDS kvtide/v1/sidecar.proto kvtide/v1/qevicteval.proto kvtide/v1/verdict.proto)
-add_library(kvtide_sidecar_proto STATIC ${generated})
+# gRPC serves health checks without this, but reflection would not know of them.
+add_custom_command(OUTPUT grpc/health/v1/health.pb.cc
+  COMMAND protobuf::protoc -I ${GRPC_PROTOS} --cpp_out=. grpc/health/v1/health.proto)
+add_library(kvtide_sidecar_proto STATIC ${generated} grpc/health/v1/health.pb.cc)
 target_link_libraries(kvtide_sidecar_proto PUBLIC kvtide_proto PkgConfig::grpc grpc++_reflection)
 target_compile_options(kvtide_sidecar_proto PRIVATE -O0)
 if(KVTIDE_PYTHON)

@@ -14,8 +14,8 @@ add_executable(kvtide-server
   tenants.cc
   valkey_store.cc)
 target_link_libraries(kvtide-server PRIVATE
-  kvtide::kvtide kvtide_contract kvtide_sidecar_proto absl::cleanup absl::time
-  CLI11::CLI11 PkgConfig::server_libraries)
+  kvtide::kvtide kvtide_contract kvtide_sidecar_proto absl::cleanup
+  absl::synchronization absl::time CLI11::CLI11 PkgConfig::server_libraries)
 # Its time goes in the library and in gRPC.
 target_compile_options(kvtide-server PRIVATE -O1)
 install(TARGETS kvtide-server RUNTIME DESTINATION ${KVTIDE_PROGRAMS})

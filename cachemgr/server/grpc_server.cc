@@ -12,8 +12,10 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
 #include "base/status_macros.h"
 #include "cachemgr/server/step.h"
+#include "grpc/health/v1/health.pb.h"
 #include "kvtide/v1/sidecar.grpc.pb.h"
 
 namespace kvtide::server {
@@ -179,9 +181,13 @@ class RunningServer final : public GrpcServer {
   }
 
   absl::Status Listen(const Listeners& listeners) {
+    // Debian's Abseil otherwise tracks the order of every lock that gRPC takes.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
     // Never undone: after a large write, shutting gRPC down takes ten seconds.
     grpc_init();
     grpc::EnableDefaultHealthCheckService(true);
+    grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in, for
+                                                         // reflection.
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     builder.RegisterService(&service_);

@@ -5,22 +5,12 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "cachemgr/server/messages.h"
 #include "cachemgr/snapshot.h"
 #include "replay/contract/adjudicate.h"
 
 namespace kvtide::server {
-namespace {
-
-absl::Status CheckSize(absl::string_view field, size_t bytes, size_t most) {
-  if (bytes <= most) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(field, " has ", bytes, " bytes, but the limit is ", most));
-}
-
-}  // namespace
 
 absl::StatusOr<Registry::Visit> Caller::Enter(const v1::Session& session) {
   return parts_.registry.Enter(tenant_, session.epoch(), session.id());
@@ -155,13 +145,14 @@ absl::Status Caller::Read(const v1::HeadRequest& in, v1::KeptRows& out) {
     KVTIDE_ASSIGN_OR_RETURN(const auto spans,
                             cache.Tiers(in.layer(), in.kv_head()));
     const LayerOptions& layer = cache.options().layers[in.layer()];
-    size_t bytes = 0;
+    int64_t bytes = 0;
     for (const TierSpan& span : spans) {
       if (span.tier == Tier::kCold) continue;
       bytes += (span.end - span.start) *
                (layer.head_dim + layer.value_dim + 2) * sizeof(float);
     }
-    KVTIDE_RETURN_IF_ERROR(CheckSize("the answer", bytes, kMaxMessageBytes));
+    KVTIDE_RETURN_IF_ERROR(
+        CheckAtMost("the size of the rows", bytes, kMaxMessageBytes));
     KVTIDE_ASSIGN_OR_RETURN(const auto rows,
                             cache.Read(in.layer(), in.kv_head()));
     ToMessage(rows, out);
@@ -192,8 +183,8 @@ absl::Status Caller::Park(const v1::ParkRequest& in, v1::Nothing& /*out*/) {
   return With(
       in.handle(), [&](Session& session, Sequence& sequence) -> absl::Status {
         KVTIDE_RETURN_IF_ERROR(parts_.shelf.CheckName(in.name()));
-        KVTIDE_RETURN_IF_ERROR(
-            CheckSize("note", in.note().size(), kMaxNoteBytes));
+        KVTIDE_RETURN_IF_ERROR(CheckAtMost(
+            "the size of note", std::ssize(in.note()), kMaxNoteBytes));
         KVTIDE_ASSIGN_OR_RETURN(const auto snapshot,
                                 sequence.cache.Save(in.note()));
         KVTIDE_RETURN_IF_ERROR(parts_.shelf.Put(tenant_, in.name(), snapshot));
@@ -211,7 +202,8 @@ absl::Status Caller::Import(const std::string& name,
                             const std::string& snapshot) {
   KVTIDE_ASSIGN_OR_RETURN(const SnapshotHeader header,
                           ReadSnapshotHeader(snapshot));
-  KVTIDE_RETURN_IF_ERROR(CheckSize("note", header.note.size(), kMaxNoteBytes));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckAtMost("the size of note", std::ssize(header.note), kMaxNoteBytes));
   return parts_.shelf.Put(tenant_, name, snapshot);
 }
 
@@ -251,8 +243,8 @@ absl::Status Caller::DeleteSnapshot(const v1::SnapshotName& in,
 
 absl::Status Caller::Adjudicate(const v1::AdjudicateRequest& in,
                                 v1::ContractResult& out) {
-  KVTIDE_RETURN_IF_ERROR(
-      CheckSize("json", in.json().size(), replay::kMaxRequestBytes));
+  KVTIDE_RETURN_IF_ERROR(CheckAtMost("the size of json", std::ssize(in.json()),
+                                     replay::kMaxRequestBytes));
   KVTIDE_ASSIGN_OR_RETURN(out, replay::Adjudicate(in.json()));
   return absl::OkStatus();
 }

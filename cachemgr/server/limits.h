@@ -23,9 +23,16 @@ inline constexpr int kMaxEntries = 1024;
 inline constexpr int64_t kMaxKvHeads = 16384;     // Over a sequence's layers.
 inline constexpr int64_t kMaxStepRows = 1 << 22;  // Tokens times KV heads.
 inline constexpr size_t kMaxNameBytes = 100;
-inline constexpr size_t kMaxTextBytes = 64 << 10;  // Of an option.
-inline constexpr size_t kMaxNoteBytes = 16 << 20;
+inline constexpr int64_t kMaxTextBytes = 64 << 10;  // Of an option.
+inline constexpr int64_t kMaxNoteBytes = 16 << 20;
 inline constexpr int64_t kRetryBytes = 256 << 20;
+
+inline absl::Status CheckAtMost(absl::string_view what, int64_t count,
+                                int64_t most) {
+  if (count <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(what, " is ", count, ", but the limit is ", most));
+}
 
 // Something of which there is only so much. Thread-safe.
 class Quota {

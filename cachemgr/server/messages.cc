@@ -5,20 +5,10 @@
 #include <span>
 #include <string>
 
-#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "cachemgr/server/limits.h"
 
 namespace kvtide::server {
-namespace {
-
-absl::Status CheckAtMost(absl::string_view what, int64_t count, int64_t most) {
-  if (count <= most) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(what, " is ", count, ", but the limit is ", most));
-}
-
-}  // namespace
 
 absl::StatusOr<std::vector<LayerOptions>> FromMessage(
     const google::protobuf::RepeatedPtrField<v1::LayerOptions>& layers) {

@@ -8,7 +8,7 @@
 namespace kvtide::server {
 
 absl::Status NoSuchSequence(uint64_t id) {
-  return absl::NotFoundError(absl::StrCat("this session has no sequence ", id,
+  return absl::NotFoundError(absl::StrCat("the session has no sequence ", id,
                                           "; it may be parked or released"));
 }
 

@@ -138,10 +138,8 @@ void Commit(Turn& turn, Quota& retry_room) {
 absl::StatusOr<v1::StepResponse> RunStep(Session& session,
                                          const v1::StepRequest& request,
                                          Quota& retry_room, Metrics& metrics) {
-  if (request.entries_size() > kMaxEntries) {
-    return Invalid("a step has ", request.entries_size(),
-                   " entries, but the limit is ", kMaxEntries);
-  }
+  KVTIDE_RETURN_IF_ERROR(CheckAtMost("the number of entries",
+                                     request.entries_size(), kMaxEntries));
   const Region region = session.region();
   std::vector<Turn> turns(request.entries_size());
   std::map<uint64_t, int> entries;  // Locks are taken in this order.

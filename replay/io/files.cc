@@ -18,6 +18,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "base/descriptor.h"
 #include "cachemgr/size.h"
 #include "replay/io/sha256.h"
 
@@ -50,11 +51,12 @@ bool IsReplaceable(const std::string& path) {
 
 absl::StatusOr<MappedFile> MappedFile::Open(const std::string& path) {
   // Without O_NONBLOCK, a pipe with no writer would hang here.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-  if (descriptor < 0) return Cannot("read");
-  const absl::Cleanup closer = [descriptor] { close(descriptor); };
+  const Descriptor opened(
+      open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   struct stat facts = {};
-  if (fstat(descriptor, &facts) != 0) return Cannot("read");
+  if (!opened.valid() || fstat(opened.get(), &facts) != 0) {
+    return Cannot("read");
+  }
   if (!S_ISREG(facts.st_mode)) {
     return absl::InvalidArgumentError(absl::StrCat(
         "it is a ", S_ISDIR(facts.st_mode) ? "folder" : "pipe or a device",
@@ -63,7 +65,8 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::string& path) {
   MappedFile file;
   file.size_ = facts.st_size;
   if (file.size_ == 0) return file;
-  void* data = mmap(nullptr, file.size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  void* data =
+      mmap(nullptr, file.size_, PROT_READ, MAP_PRIVATE, opened.get(), 0);
   if (data == MAP_FAILED) return Cannot("map");
   file.data_.reset(static_cast<char*>(data),
                    [size = file.size_](char* start) { munmap(start, size); });

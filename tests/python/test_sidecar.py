@@ -342,7 +342,10 @@ def test_health_reflection_metrics_status_and_adjudication(serve, tmp_path, comm
         request = health_pb2.HealthCheckRequest(service="kvtide.v1.Sidecar")
         status = health_pb2_grpc.HealthStub(channel).Check(request).status
         assert status == health_pb2.HealthCheckResponse.SERVING
-        assert "kvtide.v1.Sidecar" in ProtoReflectionDescriptorDatabase(channel).get_services()
+        described = ProtoReflectionDescriptorDatabase(channel)
+        assert "kvtide.v1.Sidecar" in described.get_services()
+        for service in ("kvtide.v1.Sidecar", "grpc.health.v1.Health"):
+            assert described.FindFileContainingSymbol(service).service
     client = server.connect()
     cache = client.create(**SHAPE)
     feed(cache, 400)

@@ -50,7 +50,6 @@ def stop_renewing(client):
     link = client._connection
     link._closed.set()
     link._closed = threading.Event()
-    link._closed.wait = lambda _: True
 
 
 def test_killed_clients_leave_nothing_behind(serve):  # Pitfall 27.
