@@ -3,6 +3,7 @@ add_executable(kvtide-server
   directory_store.cc
   grpc_server.cc
   handlers.cc
+  mailbox.cc
   main.cc
   messages.cc
   registry.cc
@@ -11,6 +12,7 @@ add_executable(kvtide-server
   shared_memory.cc
   shelf.cc
   step.cc
+  step_socket.cc
   tenants.cc
   valkey_store.cc)
 target_link_libraries(kvtide-server PRIVATE

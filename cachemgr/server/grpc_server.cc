@@ -15,6 +15,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/status_macros.h"
 #include "cachemgr/server/step.h"
+#include "cachemgr/server/step_socket.h"
 #include "grpc/health/v1/health.pb.h"
 #include "kvtide/v1/sidecar.grpc.pb.h"
 
@@ -46,7 +47,7 @@ class Service final : public v1::Sidecar::Service {
   KVTIDE_UNARY(OpenSession, Nothing, Lease);
   KVTIDE_UNARY(KeepAlive, Session, Nothing);
   KVTIDE_UNARY(CloseSession, Session, Nothing);
-  KVTIDE_UNARY(AttachMemory, AttachMemoryRequest, Nothing);
+  KVTIDE_UNARY(AttachMemory, Ticket, Nothing);
   KVTIDE_UNARY(Create, CreateRequest, SequenceInfo);
   KVTIDE_UNARY(Fork, Handle, SequenceInfo);
   KVTIDE_UNARY(Truncate, TruncateRequest, Nothing);
@@ -67,6 +68,21 @@ class Service final : public v1::Sidecar::Service {
   grpc::Status Step(ServerContext* context, StepStream* stream) override {
     return Serve(*context, [&](Caller& caller) {
       return ServeSteps(caller, *context, *stream);
+    });
+  }
+
+  grpc::Status StepOverSocket(ServerContext* context, const v1::Ticket* in,
+                              v1::Nothing* /*out*/) override {
+    return Serve(*context, [&](Caller& caller) -> absl::Status {
+      KVTIDE_ASSIGN_OR_RETURN(Descriptor file,
+                              parts_.mailbox.Claim(in->ticket()));
+      KVTIDE_RETURN_IF_ERROR(caller.Enter(in->session()).status());
+      KVTIDE_ASSIGN_OR_RETURN(StepSocket socket,
+                              StepSocket::Open(std::move(file), [&] {
+                                return context->IsCancelled();
+                              }));
+      KVTIDE_RETURN_IF_ERROR(ServeSteps(caller, *context, socket));
+      return socket.status();
     });
   }
 
@@ -124,8 +140,9 @@ class Service final : public v1::Sidecar::Service {
             std::string(status.message().substr(0, kMostStatusBytes))};
   }
 
+  template <typename Steps>
   absl::Status ServeSteps(Caller& caller, ServerContext& context,
-                          StepStream& stream) {
+                          Steps& stream) {
     v1::StepRequest request;
     {
       KVTIDE_ASSIGN_OR_RETURN(const auto place, waiting_streams_.Take(1));

@@ -77,10 +77,11 @@ absl::Status Caller::CloseSession(const v1::Session& in, v1::Nothing& /*out*/) {
   return absl::OkStatus();
 }
 
-absl::Status Caller::AttachMemory(const v1::AttachMemoryRequest& in,
-                                  v1::Nothing& /*out*/) {
+absl::Status Caller::AttachMemory(const v1::Ticket& in, v1::Nothing& /*out*/) {
   KVTIDE_ASSIGN_OR_RETURN(const Registry::Visit session, Enter(in.session()));
-  KVTIDE_ASSIGN_OR_RETURN(Region region, parts_.mailbox.Claim(in.ticket()));
+  KVTIDE_ASSIGN_OR_RETURN(const Descriptor file,
+                          parts_.mailbox.Claim(in.ticket()));
+  KVTIDE_ASSIGN_OR_RETURN(Region region, MapRegion(file));
   session->set_region(std::move(region));
   return absl::OkStatus();
 }

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "cachemgr/server/mailbox.h"
 #include "cachemgr/server/registry.h"
-#include "cachemgr/server/shared_memory.h"
 #include "cachemgr/server/shelf.h"
 #include "kvtide/v1/sidecar.pb.h"
 
@@ -33,8 +33,7 @@ class Caller {
   absl::Status OpenSession(const v1::Nothing& in, v1::Lease& out);
   absl::Status KeepAlive(const v1::Session& in, v1::Nothing& out);
   absl::Status CloseSession(const v1::Session& in, v1::Nothing& out);
-  absl::Status AttachMemory(const v1::AttachMemoryRequest& in,
-                            v1::Nothing& out);
+  absl::Status AttachMemory(const v1::Ticket& in, v1::Nothing& out);
   absl::Status Create(const v1::CreateRequest& in, v1::SequenceInfo& out);
   absl::Status Fork(const v1::Handle& in, v1::SequenceInfo& out);
   absl::Status Truncate(const v1::TruncateRequest& in, v1::Nothing& out);

@@ -15,6 +15,7 @@
 namespace kvtide::server {
 
 inline constexpr int kMaxMessageBytes = 256 << 20;
+inline constexpr int kMaxSocketRequestBytes = 1 << 20;
 inline constexpr int64_t kMaxRegionBytes = int64_t{1} << 30;
 inline constexpr int kMaxSessions = 256;
 inline constexpr int kMaxSequences = 4096;

@@ -1,18 +1,12 @@
-// Clients' shared memory; see AttachMemoryRequest in sidecar.proto.
+// Clients' shared memory; see AttachMemory in sidecar.proto.
 
 #ifndef KVTIDE_CACHEMGR_SERVER_SHARED_MEMORY_H_
 #define KVTIDE_CACHEMGR_SERVER_SHARED_MEMORY_H_
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <mutex>
-#include <string>
-#include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "base/descriptor.h"
 
@@ -24,32 +18,7 @@ struct Region {
   uint64_t bytes = 0;
 };
 
-// Where descriptors wait for the call that claims them. Thread-safe, and
-// nothing in it blocks.
-class Mailbox {
- public:
-  ~Mailbox();
-
-  // Binds a datagram socket, in place of any stale one. Call it before sharing.
-  absl::Status Listen(const std::string& path);
-
-  absl::StatusOr<Region> Claim(const std::string& ticket);
-  // Takes in what has come, and closes what nobody has claimed in time.
-  void Tend();
-
- private:
-  struct Letter {
-    Descriptor file;
-    std::chrono::steady_clock::time_point came;
-  };
-
-  bool Receive(const Descriptor& socket);
-
-  std::vector<std::string> paths_;
-  std::vector<Descriptor> sockets_;
-  std::mutex mutex_;
-  std::map<std::string, Letter> letters_;  // By ticket.
-};
+absl::StatusOr<Region> MapRegion(const Descriptor& file);
 
 }  // namespace kvtide::server
 

@@ -146,8 +146,9 @@ def test_a_step_retried_after_a_lost_reply_applies_once(serve):  # Pitfall 33.
     assert cache.stats().tokens_seen == 1 << 16
 
 
-def test_the_client_retries_on_a_new_stream(serve):
-    client = serve().connect()
+@pytest.mark.parametrize("transport", ["shared", "inline"])
+def test_the_client_retries_on_a_new_stream(serve, transport):
+    client = serve().connect(transport=transport)
     cache, local = client.create(**SHAPE), kvtide.Cache(**SHAPE)
     np.testing.assert_array_equal(feed(cache, 5), feed(local, 5))
 
@@ -156,16 +157,48 @@ def test_the_client_retries_on_a_new_stream(serve):
             return grpc.StatusCode.UNAVAILABLE
 
     class LosesTheReply:
-        stream = client._steps._responses
-        cancel = stream.cancel
+        stream = client._steps._stream
+        close = stream.close
 
-        def __next__(self):
-            next(self.stream)
+        def exchange(self, request):
+            self.stream.exchange(request)
             raise Lost
 
-    client._steps._responses = LosesTheReply()
+    client._steps._stream = LosesTheReply()
     np.testing.assert_array_equal(feed(cache, 3), feed(local, 3))
     assert cache.stats().tokens_seen == 8
+
+
+def test_a_step_socket_takes_pieces_and_refuses_what_is_no_request(serve):
+    server = serve()
+    client = server.connect()
+    link, cache = client._connection, client.create(**SHAPE)
+
+    def converse(*pieces, kind=socket.SOCK_STREAM):
+        ours, theirs = socket.socketpair(type=kind)
+        with ours, ThreadPoolExecutor() as pool:
+            with theirs:
+                call = pool.submit(link.call, "StepOverSocket", link.post(theirs.fileno()))
+            for piece in pieces:
+                ours.sendall(piece)
+            ours.shutdown(socket.SHUT_WR)
+            call.result()
+            return ours.recv(1 << 16)
+
+    before = server.holdings()
+    body = pb.StepRequest(session=link.session, entries=[entry(cache, 1)]).SerializeToString()
+    size = len(body).to_bytes(4, "little")
+    (result,) = pb.StepResponse.FromString(
+        converse(size[:1], size[1:] + body[:9], body[9:])[4:]
+    ).results
+    assert result.output == kvtide.Cache(**SHAPE).attend(0, *rows(1)).tobytes()
+    assert converse(size + body[:-1]) == b""
+    for piece, cause in [(b"\xff" * 4, "limit is 1048576"), (b"\1\0\0\0\xff", "not a StepRequest")]:
+        with pytest.raises(ValueError, match=cause):
+            converse(piece)
+    with pytest.raises(ValueError, match="Unix stream socket"):
+        converse(kind=socket.SOCK_DGRAM)
+    assert (cache.stats().tokens_seen, server.holdings()) == (1, before)
 
 
 def test_shared_memory_must_be_sealed_and_allocated(serve):  # Pitfall 32.
@@ -176,7 +209,7 @@ def test_shared_memory_must_be_sealed_and_allocated(serve):  # Pitfall 32.
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
             mailbox.connect(f"{server.folder}/s.fd")
             socket.send_fds(mailbox, [b"t" * 16], [file, file, file])
-        request = pb.AttachMemoryRequest(session=client._connection.session, ticket=b"t" * 16)
+        request = pb.Ticket(session=client._connection.session, ticket=b"t" * 16)
         client._connection.call("AttachMemory", request)
 
     before = server.holdings()

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ipaddress
 import os
+import socket
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -87,6 +88,18 @@ class Connection:
     def call(self, name: str, request: Any) -> Any:
         with self.translating():
             return self.stubs[name](request, self.timeout, self.metadata)
+
+    def post(self, descriptor: int) -> Any:
+        """Sends a descriptor, and gives its Ticket. If that fails, the ticket's call says why."""
+        ticket = os.urandom(16)
+        with (
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox,
+            contextlib.suppress(ConnectionError, FileNotFoundError),
+        ):
+            mailbox.settimeout(self.timeout)
+            mailbox.connect(f"{socket_path(self.address)}.fd")
+            socket.send_fds(mailbox, [ticket], [descriptor])
+        return pb.Ticket(session=self.session, ticket=ticket)
 
     def release_abandoned(self) -> None:
         with self._releasing:

@@ -1,11 +1,9 @@
-"""The step stream, and the shared memory that its tensors go through."""
+"""Steps, and the shared memory that its tensors go through."""
 
 import dataclasses
 import fcntl
 import mmap
 import os
-import queue
-import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtide._core import BudgetError
-from kvtide.client._connection import Connection, socket_path
+from kvtide.client._connection import Connection
 from kvtide.client._protocol import MAX_MESSAGE_BYTES, error_for, pb, translated
+from kvtide.client._streams import GrpcStream, SocketStream
 
 _LEAST_REGION_BYTES = 4 << 20
 _ALIGNMENT = 64
@@ -57,8 +56,7 @@ class Steps:
         self._connection = connection
         self._shared = shared
         self._region: mmap.mmap | None = None
-        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._responses: Any = None
+        self._stream: GrpcStream | SocketStream | None = None
         if shared:
             self._attach(_LEAST_REGION_BYTES)
 
@@ -103,18 +101,17 @@ class Steps:
 
     def close(self) -> None:
         """Ends the stream. The next step opens another."""
-        if self._responses is not None:
-            self._requests.put(None)
-            self._responses.cancel()
-            self._responses = None
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
 
     def _exchange(self, request: Any, retries: int = 1) -> Any:
         """A stream that breaks is opened again; the step numbers make that safe."""
         try:
-            if self._responses is None:
-                self._open()
-            self._requests.put(request)
-            return next(self._responses)
+            if self._stream is None:
+                with self._connection.translating():
+                    self._stream = (SocketStream if self._shared else GrpcStream)(self._connection)
+            return self._stream.exchange(request)
         except grpc.RpcError as error:
             self.close()
             if not retries or error.code().name not in ("UNAVAILABLE", "CANCELLED"):
@@ -127,18 +124,10 @@ class Steps:
         link = self._connection
         link.stubs["KeepAlive"](link.session, min(link.timeout, 5), link.metadata, None, True)
 
-    def _open(self) -> None:
-        self._requests = queue.SimpleQueue()
-        with self._connection.translating():
-            self._responses = self._connection.stubs["Step"](
-                iter(self._requests.get, None), metadata=self._connection.metadata
-            )
-
     def _view(self, like: NDArray[Any], offset: int) -> NDArray[Any]:
         return np.ndarray(like.shape, like.dtype, self._region, offset)
 
     def _attach(self, size: int) -> None:
-        link, ticket = self._connection, os.urandom(16)
         file = os.memfd_create("kvtide", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             try:
@@ -150,11 +139,8 @@ class Steps:
                     'tokens at a time, or connect with transport="inline"'
                 ) from None
             fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
-                mailbox.settimeout(link.timeout)
-                mailbox.connect(f"{socket_path(link.address)}.fd")
-                socket.send_fds(mailbox, [ticket], [file])
+            ticket = self._connection.post(file)
         finally:
             os.close(file)
-        link.call("AttachMemory", pb.AttachMemoryRequest(session=link.session, ticket=ticket))
+        self._connection.call("AttachMemory", ticket)
         self._region = region
