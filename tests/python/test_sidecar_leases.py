@@ -49,6 +49,7 @@ def stop_renewing(client):
     """Silences the client's thread, and leaves its calls working."""
     link = client._connection
     link._closed.set()
+    link._renewer.join()
     link._closed = threading.Event()
 
 

@@ -74,7 +74,10 @@ class Connection:
             self._channel.close()
             raise
         self.session, self.kernels = lease.session, str(lease.kernels)
-        threading.Thread(target=self._renew, args=[lease.lease_ms / 4000], daemon=True).start()
+        self._renewer = threading.Thread(
+            target=self._renew, args=[lease.lease_ms / 4000], daemon=True
+        )
+        self._renewer.start()
 
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
