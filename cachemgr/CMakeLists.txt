@@ -3,6 +3,9 @@ add_library(kvtide_cachemgr STATIC
   cache.cc
   internal/arena.cc
   internal/backends.cc
+  internal/backing/exact_pages.cc
+  internal/backing/medium.cc
+  internal/backing/store.cc
   internal/budget.cc
   internal/checks.cc
   internal/inspect.cc

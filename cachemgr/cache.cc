@@ -29,22 +29,30 @@ absl::StatusOr<Cache> Cache::Create(const CacheOptions& options,
   for (const internal::LayerLayout& layer : layout->layers) {
     KVTIDE_RETURN_IF_ERROR(pool.state_->backend().CheckSupported(layer.spec));
   }
-  return Cache(pool,
-               std::make_unique<Sequence>(std::move(layout), *pool.state_));
+  const auto lock = pool.state_->Lock();
+  KVTIDE_ASSIGN_OR_RETURN(auto backing,
+                          pool.state_->OpenBacking(options.backing));
+  return Cache(pool, std::make_unique<Sequence>(std::move(layout), *pool.state_,
+                                                std::move(backing)));
 }
 
 absl::StatusOr<Cache> Cache::Load(absl::string_view snapshot, const Pool& pool,
-                                  const ExpectedModel& expected) {
+                                  const ExpectedModel& expected,
+                                  const std::string& backing,
+                                  std::string* note) {
   KVTIDE_ASSIGN_OR_RETURN(auto reader,
                           internal::SnapshotReader::Open(snapshot));
   KVTIDE_RETURN_IF_ERROR(
       internal::CheckModel(reader.header().options, expected));
-  KVTIDE_ASSIGN_OR_RETURN(Cache cache, Create(reader.header().options, pool));
+  CacheOptions options = reader.header().options;
+  if (!options.backing.empty() && !backing.empty()) options.backing = backing;
+  KVTIDE_ASSIGN_OR_RETURN(Cache cache, Create(options, pool));
   const auto restore = [&] {
     const auto lock = pool.state_->Lock();
     return cache.sequence_->Restore(reader);
   };
   KVTIDE_RETURN_IF_ERROR(restore());
+  if (note != nullptr) *note = reader.header().note;
   return cache;
 }
 

@@ -36,10 +36,14 @@ class Cache {
 
   // The cache that Save was called on, in `pool`. From then on, equal calls
   // give both equal bits. A snapshot for another model is kFailedPrecondition,
-  // and ReadSnapshotHeader tells of the other errors.
+  // and ReadSnapshotHeader tells of the other errors. If the cache had a
+  // backing store, its exact pages go to `backing`. Its note goes to `note`, if
+  // given.
   static absl::StatusOr<Cache> Load(absl::string_view snapshot,
                                     const Pool& pool,
-                                    const ExpectedModel& expected = {});
+                                    const ExpectedModel& expected = {},
+                                    const std::string& backing = kMemoryBacking,
+                                    std::string* note = nullptr);
 
   Cache(Cache&& other) noexcept;
   Cache& operator=(Cache&& other) noexcept;
@@ -62,7 +66,7 @@ class Cache {
 
   // Keeps the positions [start, end) hot from now on, in whole windows. They
   // may lie in the future. What is warm in them is promoted, though its lost
-  // bits do not return; what is cold stays cold.
+  // bits return only from a backing store; what is cold stays cold.
   absl::Status Pin(int64_t start, int64_t end);
 
   // A copy in the same pool, with a budget of its own.

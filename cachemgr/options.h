@@ -16,6 +16,8 @@ inline constexpr int kMaxLayers = 1024;
 // Of a query, key or value: within it, no sum of squares overflows a float.
 inline constexpr float kMaxMagnitude = 1e12F;
 
+inline constexpr char kMemoryBacking[] = "memory";
+
 // "f16", "bf16" or "f32".
 std::string DTypeName(DType dtype);
 // Also reads "float16" and the like, in any letter case. `field` names the
@@ -65,6 +67,13 @@ struct CacheOptions {
   std::string kv_types;
   // Any text that tells the model from others. Snapshots carry it.
   std::string model_id;
+  // For adaptive and fixed: where warm windows keep their exact pages, to be
+  // read back when they are wanted. kMemoryBacking, a directory, or empty for
+  // nowhere.
+  std::string backing;
+  // The most that those pages take, apart from the budget and written like it.
+  // By default 16 times the budget.
+  std::string backing_limit;
 };
 
 struct PoolOptions {

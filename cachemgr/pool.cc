@@ -49,6 +49,10 @@ std::vector<absl::Status> Pool::Attend(int layer,
     }
   }
   backend.Attend(work.jobs);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    if (statuses[i].ok())
+      requests[i].cache->sequence_->Recall(layer, requests[i].fresh);
+  }
   backend.Transcode(work.appends);
   for (size_t i = 0; i < requests.size(); ++i) {
     if (!statuses[i].ok()) continue;

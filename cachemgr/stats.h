@@ -30,7 +30,13 @@ struct CacheStats {
   int64_t cold_windows = 0;
   int64_t demotions = 0;  // Moves to a warm rung.
   int64_t promotions = 0;
-  int64_t promoted_bytes = 0;  // The warm pages that they read.
+  int64_t promoted_bytes = 0;  // The warm pages that they replaced.
+  // The exact pages in the backing store, which are outside the budget.
+  int64_t backing_bytes = 0;
+  int64_t backing_limit_bytes = 0;
+  int64_t recalls = 0;             // Windows read back to be attended exactly.
+  int64_t backing_read_bytes = 0;  // By recalls, promotions and demotions.
+  int64_t backing_faults = 0;  // Exact pages lost to a failed write or read.
 };
 
 // The positions [start, end) of one KV head: its sinks, a living window, or a
@@ -44,7 +50,9 @@ struct TierSpan {
   // The attention that a living window has drawn, summed over the queries so
   // far and the query heads of its group.
   float score = 0;
-  int64_t bytes = 0;  // Of its pages.
+  int64_t bytes = 0;    // Of its pages.
+  bool backed = false;  // The backing store has its exact page.
+  int64_t recalls = 0;
 };
 
 // The kept tokens of one KV head, dequantized.

@@ -5,6 +5,9 @@
 // attention weight, and so does its loss. A window's weight is therefore a
 // forecast of its sum of p^2, from its own past and from what its head does
 // with windows of that age.
+//
+// With a backing store, a coarse window is an index to its exact page. It is
+// then worth far more than a deleted one, and its rung may rise again.
 
 #include <algorithm>
 #include <array>
@@ -13,8 +16,10 @@
 #include <functional>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <span>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "eviction/policies.h"
@@ -47,6 +52,9 @@ constexpr std::array<RungWidths, 6> kLadder = {{{kExact, kExact},
 constexpr int kDeleted = kLadder.size();
 
 constexpr double kDeletionError = 3;
+constexpr double kBackedDeletionError = 20;
+// A window rises only if that gains this many times what the room for it costs.
+constexpr double kHysteresis = 4;
 // The head's habit counts as this many queries of a window's own record, and
 // keeps this share of the forecast however long that record is.
 constexpr double kHabitQueries = 32;
@@ -55,6 +63,9 @@ constexpr double kHabitShare = 0.1;
 constexpr double kFewestPairs = 64;
 // Windows that nobody has looked at still lose bits before they are deleted.
 constexpr double kLeastWeight = 1e-30;
+// A window that would be recalled at step after step goes hot before any other.
+constexpr int kSteadyDemand = 16;
+constexpr double kSteadyWeight = 1e12;
 constexpr int kAges = 16;
 
 struct HeadHistory {
@@ -83,10 +94,10 @@ std::array<double, kAges> Habits(const HeadHistory& head) {
   return habits;
 }
 
-// A window on its way down the ladder.
+// A window on its way along the ladder.
 struct Candidate {
   double Error(int at) const {
-    if (at == kDeleted) return kDeletionError;
+    if (at == kDeleted) return backed ? kBackedDeletionError : kDeletionError;
     return std::min(1.0, logit_variance * kLadder[at].keys.error) +
            kLadder[at].values.error;
   }
@@ -95,45 +106,144 @@ struct Candidate {
   int head;
   int slot;
   int rung;
+  bool backed;
   double weight;
   double logit_variance;
 };
 
-struct Demotion {
-  bool operator>(const Demotion& other) const {
+struct Change {
+  bool operator>(const Change& other) const {
     return std::tie(error_per_byte, candidate) >
            std::tie(other.error_per_byte, other.candidate);
   }
 
-  double error_per_byte;
+  double error_per_byte;  // Added by a demotion, or saved by a promotion.
   int candidate;
   int rung;
 };
 
-int64_t BytesAt(const LayerState& layer, int rung) {
-  return rung == kDeleted ? 0 : layer.rung_bytes[rung];
-}
-
-// The next corner of the candidate's convex hull, which may skip rungs.
-Demotion NextDemotion(const Candidate& candidate, int id,
-                      const LayerState& layer) {
-  Demotion best = {std::numeric_limits<double>::infinity(), id, kDeleted};
-  const double error = candidate.Error(candidate.rung);
-  for (int rung = candidate.rung + 1; rung <= kDeleted; ++rung) {
-    const int64_t freed = BytesAt(layer, candidate.rung) - BytesAt(layer, rung);
-    if (freed <= 0) continue;
-    const double slope =
-        (candidate.Error(rung) - error) / static_cast<double>(freed);
-    if (slope < best.error_per_byte) best = {slope, id, rung};
+// One routing: it trades error for bytes, cheapest first.
+class Market {
+ public:
+  Market(std::span<const LayerState> layers, std::vector<Candidate> candidates)
+      : layers_(layers), candidates_(std::move(candidates)) {
+    heap_.reserve(candidates_.size());
+    for (int id = 0; id < std::ssize(candidates_); ++id) {
+      heap_.push_back(NextDemotion(id));
+    }
+    std::make_heap(heap_.begin(), heap_.end(), std::greater());
   }
-  best.error_per_byte *= candidate.weight;
-  return best;
-}
+
+  // Demotes until `bytes` are free in all, at no more than `price` for each.
+  bool Free(int64_t bytes, double price = kAnyPrice) {
+    while (freed_ < bytes && !heap_.empty() &&
+           heap_.front().error_per_byte <= price) {
+      std::pop_heap(heap_.begin(), heap_.end(), std::greater());
+      const Change cheapest = heap_.back();
+      heap_.pop_back();
+      if (Rise(candidates_[cheapest.candidate]) > 0) continue;
+      Apply(cheapest);
+      if (cheapest.rung == kDeleted) continue;
+      heap_.push_back(NextDemotion(cheapest.candidate));
+      std::push_heap(heap_.begin(), heap_.end(), std::greater());
+    }
+    return freed_ >= bytes;
+  }
+
+  // Raises the windows that gain the most, while `reserve` bytes stay free. It
+  // spends about as many again at the most, which bounds a routing's reads.
+  void Promote(int64_t reserve) {
+    if (heap_.empty()) return;
+    const double price = kHysteresis * heap_.front().error_per_byte;
+    std::vector<Change> offers;
+    for (int id = 0; id < std::ssize(candidates_); ++id) {
+      if (const auto offer = BestPromotion(id, price)) offers.push_back(*offer);
+    }
+    std::sort(offers.begin(), offers.end(), std::greater());
+    int64_t spent = 0;
+    for (const Change& offer : offers) {
+      const Candidate& c = candidates_[offer.candidate];
+      if (Rise(c) != 0) continue;
+      const int64_t cost = BytesAt(c, offer.rung) - BytesAt(c, c.rung);
+      if (!Free(reserve + cost, offer.error_per_byte / kHysteresis)) continue;
+      if (Rise(c) != 0) continue;
+      Apply(offer);
+      if ((spent += cost) >= reserve) break;
+    }
+  }
+
+  std::vector<Move> Moves() const {
+    std::vector<Move> moves;
+    for (const Candidate& c : candidates_) {
+      if (Rise(c) == 0) continue;
+      moves.push_back({c.layer, c.head, c.slot,
+                       c.rung == kDeleted ? kCold : static_cast<Rung>(c.rung)});
+    }
+    return moves;
+  }
+
+ private:
+  static constexpr double kAnyPrice = std::numeric_limits<double>::infinity();
+
+  int64_t BytesAt(const Candidate& c, int rung) const {
+    return rung == kDeleted ? 0 : layers_[c.layer].rung_bytes[rung];
+  }
+
+  // The rungs that it has gone up in this routing.
+  int Rise(const Candidate& c) const {
+    return layers_[c.layer].heads[c.head][c.slot].rung - c.rung;
+  }
+
+  void Apply(const Change& change) {
+    Candidate& c = candidates_[change.candidate];
+    freed_ += BytesAt(c, c.rung) - BytesAt(c, change.rung);
+    c.rung = change.rung;
+  }
+
+  // The next corner of the candidate's convex hull, which may skip rungs.
+  Change NextDemotion(int id) const {
+    const Candidate& c = candidates_[id];
+    Change best = {kAnyPrice, id, kDeleted};
+    const double error = c.Error(c.rung);
+    for (int rung = c.rung + 1; rung <= kDeleted; ++rung) {
+      const int64_t freed = BytesAt(c, c.rung) - BytesAt(c, rung);
+      if (freed <= 0) continue;
+      const double slope = (c.Error(rung) - error) / static_cast<double>(freed);
+      if (slope < best.error_per_byte) best = {slope, id, rung};
+    }
+    best.error_per_byte *= c.weight;
+    return best;
+  }
+
+  // The rung that the candidate would choose if bytes had that price.
+  std::optional<Change> BestPromotion(int id, double price) const {
+    const Candidate& c = candidates_[id];
+    if (!c.backed || Rise(c) != 0) return std::nullopt;
+    std::optional<Change> best;
+    double best_profit = 0;
+    for (int rung = c.rung - 1; rung >= 0; --rung) {
+      const auto cost =
+          static_cast<double>(BytesAt(c, rung) - BytesAt(c, c.rung));
+      const double gain = c.weight * (c.Error(c.rung) - c.Error(rung));
+      if (cost <= 0 || gain - price * cost <= best_profit) continue;
+      best_profit = gain - price * cost;
+      best = {gain / cost, id, rung};
+    }
+    return best;
+  }
+
+  const std::span<const LayerState> layers_;
+  std::vector<Candidate> candidates_;
+  std::vector<Change> heap_;  // Each candidate's next demotion.
+  int64_t freed_ = 0;
+};
 
 class Adaptive final : public Policy {
  public:
   explicit Adaptive(const PolicyOptions& options)
-      : Policy(options.geometry), layers_(options.layers.size()) {
+      : Policy(options.geometry),
+        has_backing_(options.has_backing),
+        layers_(options.layers.size()) {
     for (size_t l = 0; l < layers_.size(); ++l) {
       layers_[l].heads.resize(options.layers[l].kv_heads);
     }
@@ -145,10 +255,15 @@ class Adaptive final : public Policy {
 
   std::vector<Coding> WarmRungs(int /*layer*/) const override {
     std::vector<Coding> rungs;
-    for (const auto& [keys, values] : std::span(kLadder).subspan(1)) {
-      rungs.push_back({keys.format, values.format});
+    for (int r = 1; r < kDeleted; ++r) {
+      rungs.push_back({kLadder[r].keys.format, kLadder[r].values.format});
     }
     return rungs;
+  }
+
+  // Eight bits are as good as exact.
+  float RecallShare(Rung rung) const override {
+    return rung == 1 ? 1 : Policy::RecallShare(rung);
   }
 
   void Observe(int layer, int head, const HeadEvidence& evidence) override {
@@ -165,34 +280,10 @@ class Adaptive final : public Policy {
 
   std::vector<Move> Route(std::span<const LayerState> layers,
                           const Step& step) const override {
-    std::vector<Candidate> candidates = Candidates(layers);
-    std::vector<Demotion> heap;
-    heap.reserve(candidates.size());
-    for (int id = 0; id < std::ssize(candidates); ++id) {
-      heap.push_back(
-          NextDemotion(candidates[id], id, layers[candidates[id].layer]));
-    }
-    std::make_heap(heap.begin(), heap.end(), std::greater());
-    for (int64_t freed = 0; freed < step.shortfall_bytes && !heap.empty();) {
-      std::pop_heap(heap.begin(), heap.end(), std::greater());
-      const Demotion cheapest = heap.back();
-      heap.pop_back();
-      Candidate& candidate = candidates[cheapest.candidate];
-      const LayerState& layer = layers[candidate.layer];
-      freed += BytesAt(layer, candidate.rung) - BytesAt(layer, cheapest.rung);
-      candidate.rung = cheapest.rung;
-      if (candidate.rung == kDeleted) continue;
-      heap.push_back(NextDemotion(candidate, cheapest.candidate, layer));
-      std::push_heap(heap.begin(), heap.end(), std::greater());
-    }
-
-    std::vector<Move> moves;
-    for (const Candidate& c : candidates) {
-      if (c.rung == layers[c.layer].heads[c.head][c.slot].rung) continue;
-      moves.push_back({c.layer, c.head, c.slot,
-                       c.rung == kDeleted ? kCold : static_cast<Rung>(c.rung)});
-    }
-    return moves;
+    Market market(layers, Candidates(layers));
+    market.Free(step.shortfall_bytes);
+    if (has_backing_) market.Promote(step.shortfall_bytes);
+    return market.Moves();
   }
 
   void VisitState(VisitCount count, VisitSum sum) override {
@@ -254,12 +345,17 @@ class Adaptive final : public Policy {
            .head = head,
            .slot = slot,
            .rung = window.rung,
-           .weight = std::max(kLeastWeight,
+           .backed = window.backed,
+           .weight =
+               window.demand >= kSteadyDemand
+                   ? kSteadyWeight
+                   : std::max(kLeastWeight,
                               forecast * window.value_energy * per_mean_energy),
            .logit_variance = window.key_variance * query_energy});
     });
   }
 
+  bool has_backing_;
   std::vector<LayerHistory> layers_;
 };
 

@@ -11,11 +11,11 @@ namespace kvtide::eviction {
 namespace {
 
 constexpr PolicyKind kPolicies[] = {
-    {"adaptive", 32, 4, Accounting::kMakesRoom, MakeAdaptive},
-    {"qevict", 8, 5, Accounting::kSlots, MakeQEvict},
-    {"evict", 8, 5, Accounting::kSlots, MakeEvict},
-    {"recent", 32, 4, Accounting::kMakesRoom, MakeRecent},
-    {"fixed", 32, 4, Accounting::kKeepsAll, MakeFixed},
+    {"adaptive", 32, 4, Accounting::kMakesRoom, true, MakeAdaptive},
+    {"qevict", 8, 5, Accounting::kSlots, false, MakeQEvict},
+    {"evict", 8, 5, Accounting::kSlots, false, MakeEvict},
+    {"recent", 32, 4, Accounting::kMakesRoom, false, MakeRecent},
+    {"fixed", 32, 4, Accounting::kKeepsAll, true, MakeFixed},
 };
 
 }  // namespace

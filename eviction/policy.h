@@ -39,7 +39,14 @@ struct Window {
   float value_energy = 0;
   Rung rung = kHot;
   bool pinned = false;
+  // Set for Route: a backing store has its exact page, or has room for it.
+  bool backed = false;
+  // Kept only with a backing store: it rises for each far query that gives the
+  // window most of a head's attention, and falls for any other.
+  uint8_t demand = 0;
 };
+
+inline constexpr int kMostDemand = 64;
 
 // How positions fall into windows, which begin after the sinks.
 struct Geometry {
@@ -81,6 +88,7 @@ struct PolicyOptions {
   Geometry geometry;
   int64_t budget_bytes = 0;
   std::string kv_types;
+  bool has_backing = false;
 };
 
 struct LayerState {
@@ -137,6 +145,10 @@ class Policy {
                     geometry_.FullWindows(tokens) - geometry_.RecentWindows());
   }
 
+  // With a backing store: a window on this rung is read back, and attended
+  // exactly, when a query head gives it more than this share of its attention.
+  virtual float RecallShare(Rung /*rung*/) const { return 0.03F; }
+
   virtual void Observe(int /*layer*/, int /*head*/,
                        const HeadEvidence& /*evidence*/) {}
 
@@ -190,6 +202,7 @@ struct PolicyKind {
   int window_tokens;
   int default_sink_tokens;
   Accounting accounting;
+  bool takes_backing;
   absl::StatusOr<std::unique_ptr<Policy>> (*make)(const PolicyOptions& options);
 };
 

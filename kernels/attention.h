@@ -67,6 +67,7 @@ struct WindowSums {
 struct WindowMass {
   float mass = 0;        // Sum of p.
   float far_square = 0;  // Sum of p^2, over far queries.
+  float peak = 0;        // The most that any one query head gave it.
 };
 
 inline constexpr int kFarPages = 2;

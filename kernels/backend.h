@@ -65,6 +65,10 @@ class Backend {
   virtual void Free(std::byte* memory, int64_t bytes) = 0;
   // Says that the contents of a part of an allocation are no longer needed.
   virtual void Discard(std::byte* memory, int64_t bytes) = 0;
+  // The host's memory, of the kind that uploads fastest. An upload from it may
+  // read it until the next Synchronize.
+  virtual absl::StatusOr<std::byte*> AllocateOnHost(int64_t bytes) = 0;
+  virtual void FreeOnHost(std::byte* memory, int64_t bytes) = 0;
   // From the host's memory, and to it. A download is in after Synchronize.
   virtual void Upload(std::byte* to, std::span<const std::byte> from) = 0;
   virtual void Download(std::span<std::byte> to, const std::byte* from) = 0;

@@ -97,6 +97,7 @@ void Arm::Advance(int64_t tokens) {
   peak_hot_bytes_ = std::max(peak_hot_bytes_, stats_.hot_bytes);
   peak_warm_bytes_ = std::max(peak_warm_bytes_, stats_.warm_bytes);
   peak_overhead_bytes_ = std::max(peak_overhead_bytes_, stats_.overhead_bytes);
+  peak_backing_bytes_ = std::max(peak_backing_bytes_, stats_.backing_bytes);
 }
 
 absl::Status Arm::Read(int64_t tokens) {
@@ -148,7 +149,8 @@ absl::StatusOr<TierMap> Arm::Map(int layer, int kv_head) const {
   for (const TierSpan& span : spans) {
     if (span.start >= map.sink_tokens && span.tier != Tier::kCold) {
       map.windows[windows_before(span.start)] = {
-          span.tier, span.score, static_cast<int32_t>(span.bytes)};
+          span.tier, span.score, static_cast<int32_t>(span.bytes),
+          span.recalls};
     }
   }
   return map;
@@ -160,7 +162,11 @@ void Arm::Report(v1::PolicyMetrics& metrics) const {
   metrics.set_peak_warm_bytes(peak_warm_bytes_);
   metrics.set_peak_overhead_bytes(peak_overhead_bytes_);
   metrics.set_promotions(stats_.promotions);
-  metrics.set_recovery_bytes(stats_.promoted_bytes);
+  metrics.set_peak_backing_bytes(peak_backing_bytes_);
+  metrics.set_recalls(stats_.recalls);
+  metrics.set_recovery_bytes(cache_.options().backing.empty()
+                                 ? stats_.promoted_bytes
+                                 : stats_.backing_read_bytes);
 }
 
 }  // namespace kvtide::replay

@@ -49,6 +49,7 @@ class Arm {
   int64_t peak_hot_bytes_ = 0;
   int64_t peak_warm_bytes_ = 0;
   int64_t peak_overhead_bytes_ = 0;
+  int64_t peak_backing_bytes_ = 0;
 };
 
 }  // namespace kvtide::replay

@@ -88,9 +88,13 @@ std::optional<double> ScoreAgreement(const TierMap& map,
 
 void Episodes::Observe(const TierMap& map) {
   lengths_.resize(map.older_windows);
+  recalls_.resize(map.older_windows);
   for (int64_t w = 0; w < map.older_windows; ++w) {
     uint8_t& length = lengths_[w];
-    if (map.windows[w].tier == Tier::kHot) {
+    const TierMap::Window& window = map.windows[w];
+    const bool recalled =
+        window.recalls > std::exchange(recalls_[w], window.recalls);
+    if (window.tier == Tier::kHot || recalled) {
       if (std::exchange(length, 0) == kEligibleLength) ++rescued_;
     } else if (length < kEligibleLength && ++length == kEligibleLength) {
       ++eligible_;

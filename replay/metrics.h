@@ -37,6 +37,7 @@ std::optional<double> ScoreAgreement(const TierMap& map,
                                      std::span<const float> exact);
 
 // Counts the runs of maps in which an older window is not hot, for Global LIR.
+// One that was recalled since the last map counts as hot.
 class Episodes {
  public:
   void Observe(const TierMap& map);
@@ -46,6 +47,7 @@ class Episodes {
 
  private:
   std::vector<uint8_t> lengths_;  // For each window, as far as it matters.
+  std::vector<int64_t> recalls_;  // For each window, in the last map.
   int64_t eligible_ = 0;
   int64_t rescued_ = 0;
 };

@@ -17,6 +17,10 @@
 namespace kvtide::replay {
 namespace {
 
+bool TakesBacking(const std::string& policy) {
+  return policy == "adaptive" || policy == "fixed";
+}
+
 CacheOptions OptionsFor(const Trace& trace, const ReplayOptions& options,
                         const std::string& policy, const std::string& budget) {
   CacheOptions cache = {
@@ -29,6 +33,11 @@ CacheOptions OptionsFor(const Trace& trace, const ReplayOptions& options,
   // With no fixed policy to take them, the cache says that they are misplaced.
   if (policy == "fixed" || std::ranges::count(options.policies, "fixed") == 0) {
     cache.kv_types = options.kv_types;
+  }
+  if (TakesBacking(policy) ||
+      std::ranges::none_of(options.policies, TakesBacking)) {
+    cache.backing = options.backing;
+    cache.backing_limit = options.backing_limit;
   }
   for (const TraceLayer& layer : trace.layers) {
     cache.layers.push_back(layer.options);
@@ -252,7 +261,8 @@ class Player {
       metrics.set_warm_hits(metrics.warm_hits() + head.hits.size());
       metrics.set_recovery_bytes(metrics.recovery_bytes() + head.hit_bytes);
     }
-    metrics.set_recovery_events(metrics.promotions() + metrics.warm_hits());
+    metrics.set_recovery_events(metrics.promotions() + metrics.warm_hits() +
+                                metrics.recalls());
     if (auto x = run.missed_mass.value()) metrics.set_future_missed_mass(*x);
     if (auto x = least.value()) metrics.set_least_missed_mass(*x);
     if (auto x = churn.value()) metrics.set_churn(*x);

@@ -33,7 +33,9 @@ struct ReplayOptions {
   std::optional<int> sink_tokens;
   int recent_tokens = CacheOptions().recent_tokens;
   std::string kv_types;  // For the fixed policy.
-  int threads = 0;       // For exact attention, as in PoolOptions.
+  std::string backing;   // For adaptive and fixed.
+  std::string backing_limit;
+  int threads = 0;  // For exact attention, as in PoolOptions.
   std::function<void(int64_t tokens_done)> progress;
 };
 

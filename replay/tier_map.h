@@ -15,6 +15,7 @@ struct TierMap {
     Tier tier = Tier::kCold;
     float score = 0;  // The cache's own.
     int32_t bytes = 0;
+    int64_t recalls = 0;  // So far.
   };
 
   int64_t Start(int64_t window) const {

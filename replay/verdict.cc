@@ -90,6 +90,8 @@ v1::Report Blank(const Question& question, const ReplayOptions& options,
   if (options.sink_tokens) pins.set_sink_tokens(*options.sink_tokens);
   pins.set_recent_tokens(options.recent_tokens);
   pins.set_kv_types(options.kv_types);
+  pins.set_backing(!options.backing.empty());
+  pins.set_backing_limit(options.backing_limit);
   pins.set_chunk(options.chunk);
   pins.set_seed(question.seed);
   if (question.max_error) pins.set_max_error(*question.max_error);

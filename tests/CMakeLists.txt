@@ -19,6 +19,7 @@ add_library(kvtide_test_support STATIC support/caches.cc)
 target_link_libraries(kvtide_test_support PUBLIC kvtide_test_rig GTest::gmock GTest::gtest_main)
 
 add_executable(kvtide_tests
+  cachemgr/backing_test.cc
   cachemgr/cache_test.cc
   cachemgr/input_test.cc
   cachemgr/model_test.cc
@@ -35,9 +36,10 @@ add_test(NAME Others COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=-Isas/*
 
 # The manager's own suite, over the CUDA code.
 set(manager kvtide_tests --gtest_brief=1)
-add_cuda_test(GpuManager cuda ${manager} --gtest_filter=CacheTest.*:Pool.*:Snapshot.*:Policies/ModelTest.*)
+add_cuda_test(GpuManager cuda ${manager} --gtest_filter=Backing*:CacheTest.*:Pool.*:Snapshot.*:Policies/ModelTest.*)
 add_cuda_test(EmulatedCache random ${manager} --gtest_filter=CacheTest.*)
 add_cuda_test(EmulatedPool reverse ${manager} --gtest_filter=Pool.*:Snapshot.*)
+add_cuda_test(EmulatedBacking random ${manager} --gtest_filter=Backing.*)
 add_cuda_test(EmulatedModel forward ${manager} --gtest_filter=Policies/ModelTest.*)
 
 if(KVTIDE_REPLAY)

@@ -16,7 +16,6 @@
 #include "kernels/isa.h"
 
 namespace kvtide::internal {
-namespace {
 
 absl::StatusOr<const kernels::Isa*> ChooseIsa(const std::string& name) {
   std::string known;
@@ -28,8 +27,6 @@ absl::StatusOr<const kernels::Isa*> ChooseIsa(const std::string& name) {
       absl::StrCat("kernels is \"", absl::Utf8SafeCEscape(name),
                    "\", but this processor runs only: ", known));
 }
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<kernels::Backend>> MakeBackend(
     const PoolOptions& options) {

@@ -149,7 +149,7 @@ absl::Status CheckPoolOptions(const PoolOptions& options) {
 }
 
 absl::Status CheckCacheOptions(const CacheOptions& options,
-                               eviction::Accounting accounting) {
+                               const eviction::PolicyKind& policy) {
   KVTIDE_RETURN_IF_ERROR(CheckRange("the number of layers",
                                     std::ssize(options.layers), 1, kMaxLayers));
   for (size_t l = 0; l < options.layers.size(); ++l) {
@@ -167,10 +167,20 @@ absl::Status CheckCacheOptions(const CacheOptions& options,
   KVTIDE_RETURN_IF_ERROR(
       CheckRange("recent_tokens", options.recent_tokens, 0, kMaxHotTokens));
   if (!options.kv_types.empty() &&
-      accounting != eviction::Accounting::kKeepsAll) {
+      policy.accounting != eviction::Accounting::kKeepsAll) {
     return absl::InvalidArgumentError(
         absl::StrCat("kv_types is set, but the ", options.policy,
                      " policy chooses its own formats; set policy to fixed"));
+  }
+  if (!options.backing.empty() && !policy.takes_backing) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "backing is set, but the ", options.policy,
+        " policy keeps no exact pages; set policy to adaptive or fixed"));
+  }
+  if (options.backing.empty() && !options.backing_limit.empty()) {
+    return absl::InvalidArgumentError(
+        "backing_limit is set, but backing is not; set it to \"memory\" or a "
+        "directory");
   }
   return absl::OkStatus();
 }

@@ -26,7 +26,7 @@ absl::Status CheckPoolOptions(const PoolOptions& options);
 
 // The defaults must be filled in.
 absl::Status CheckCacheOptions(const CacheOptions& options,
-                               eviction::Accounting accounting);
+                               const eviction::PolicyKind& policy);
 
 LayerOptions WithDefaults(LayerOptions layer);
 

@@ -42,17 +42,23 @@ kernels::Page FloatPage(std::byte* rows, size_t row, int dim) {
 CacheStats CollectStats(const PageStore& pages, const PoolState& pool) {
   const Layout& layout = pages.layout();
   const PageTable& table = pages.table();
-  CacheStats stats = {.tokens_seen = table.MostTokens(),
-                      .sealed_tokens = table.Sealed(),
-                      .budget_bytes = layout.budget_bytes,
-                      .used_bytes = pages.used_bytes(),
-                      .peak_bytes = table.peak_bytes,
-                      .scratch_bytes = pool.backend().scratch_bytes() +
-                                       kStagingBytes +
-                                       table.peak_windows * kListBytesPerWindow,
-                      .demotions = table.demotions,
-                      .promotions = table.promotions,
-                      .promoted_bytes = table.promoted_bytes};
+  CacheStats stats = {
+      .tokens_seen = table.MostTokens(),
+      .sealed_tokens = table.Sealed(),
+      .budget_bytes = layout.budget_bytes,
+      .used_bytes = pages.used_bytes(),
+      .peak_bytes = table.peak_bytes,
+      .scratch_bytes = pool.backend().scratch_bytes() + kStagingBytes +
+                       table.peak_windows * kListBytesPerWindow +
+                       pages.exact().scratch_bytes(),
+      .demotions = table.demotions,
+      .promotions = table.promotions,
+      .promoted_bytes = table.promoted_bytes,
+      .backing_bytes = pages.exact().bytes(),
+      .backing_limit_bytes = layout.backing_limit_bytes,
+      .recalls = pages.exact().counts().recalls,
+      .backing_read_bytes = pages.exact().counts().read_bytes,
+      .backing_faults = pages.exact().counts().faults};
   for (size_t l = 0; l < table.layers.size(); ++l) {
     const LayerLayout& layer = layout.layers[l];
     for (const HeadTable& head : table.layers[l].heads) {
@@ -90,6 +96,12 @@ std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head) {
     covered = std::min(geometry.Start(window.index + 1), table.tokens);
     spans.push_back(
         LivingSpan(formats.rungs[window.rung], start, covered, window.mass));
+    const auto& exact = pages.exact().entries();
+    if (const auto it = exact.find({layer, head, window.index});
+        it != exact.end()) {
+      spans.back().backed = true;
+      spans.back().recalls = it->second.recalls;
+    }
   }
   if (covered < table.tokens)
     spans.push_back({covered, table.tokens, Tier::kCold});

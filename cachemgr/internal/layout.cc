@@ -27,6 +27,8 @@ using kernels::Format;
 
 // An allowance for the objects that every cache has, whatever its shape.
 constexpr int64_t kObjectBytes = 1024;
+// Room for every living window, even if all are on the lowest rung.
+constexpr int64_t kDefaultBackingBudgets = 16;
 
 eviction::LayerShape ShapeOf(const LayerOptions& layer) {
   return {layer.query_heads, layer.kv_heads, layer.head_dim, layer.value_dim};
@@ -40,11 +42,13 @@ int64_t DenseTokenBytes(const CacheOptions& options) {
   return bytes;
 }
 
-absl::StatusOr<int64_t> BudgetBytes(const CacheOptions& options) {
-  absl::string_view text = absl::StripAsciiWhitespace(options.budget);
-  if (!absl::ConsumeSuffix(&text, "%")) return ParseBytes("budget", text);
+absl::StatusOr<int64_t> SizeOrShare(absl::string_view field,
+                                    absl::string_view value,
+                                    const CacheOptions& options) {
+  absl::string_view text = absl::StripAsciiWhitespace(value);
+  if (!absl::ConsumeSuffix(&text, "%")) return ParseBytes(field, text);
   const std::string given =
-      absl::StrCat("budget is \"", absl::Utf8SafeCEscape(options.budget), "\"");
+      absl::StrCat(field, " is \"", absl::Utf8SafeCEscape(value), "\"");
   double percent = 0;
   if (!absl::SimpleAtod(text, &percent) || !std::isfinite(percent) ||
       percent <= 0) {
@@ -61,6 +65,14 @@ absl::StatusOr<int64_t> BudgetBytes(const CacheOptions& options) {
                        static_cast<double>(DenseTokenBytes(options));
   return static_cast<int64_t>(
       std::min(dense * percent / 100, static_cast<double>(kMaxBytes)));
+}
+
+absl::StatusOr<int64_t> BackingLimit(const CacheOptions& options,
+                                     int64_t budget_bytes) {
+  if (options.backing.empty()) return 0;
+  if (options.backing_limit.empty())
+    return std::min(kMaxBytes, kDefaultBackingBudgets * budget_bytes);
+  return SizeOrShare("backing_limit", options.backing_limit, options);
 }
 
 Storage StorageOf(const kernels::AttentionSpec& spec, Format keys,
@@ -173,16 +185,20 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
                           eviction::PolicyNamed(options.policy));
   options.sink_tokens = options.sink_tokens.value_or(kind->default_sink_tokens);
   for (LayerOptions& layer : options.layers) layer = WithDefaults(layer);
-  KVTIDE_RETURN_IF_ERROR(CheckCacheOptions(options, kind->accounting));
+  KVTIDE_RETURN_IF_ERROR(CheckCacheOptions(options, *kind));
 
   auto layout = std::make_shared<Layout>();
   layout->geometry = {kind->window_tokens, *options.sink_tokens,
                       options.recent_tokens};
   layout->accounting = kind->accounting;
-  KVTIDE_ASSIGN_OR_RETURN(layout->budget_bytes, BudgetBytes(options));
+  KVTIDE_ASSIGN_OR_RETURN(layout->budget_bytes,
+                          SizeOrShare("budget", options.budget, options));
+  KVTIDE_ASSIGN_OR_RETURN(layout->backing_limit_bytes,
+                          BackingLimit(options, layout->budget_bytes));
   eviction::PolicyOptions policy = {.geometry = layout->geometry,
                                     .budget_bytes = layout->budget_bytes,
-                                    .kv_types = options.kv_types};
+                                    .kv_types = options.kv_types,
+                                    .has_backing = !options.backing.empty()};
   for (const LayerOptions& layer : options.layers) {
     policy.layers.push_back(ShapeOf(layer));
   }

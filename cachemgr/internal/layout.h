@@ -4,6 +4,7 @@
 #define KVTIDE_CACHEMGR_INTERNAL_LAYOUT_H_
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -43,7 +44,21 @@ struct Storage {
   std::array<int, kParts> bytes{};
 };
 
+using PartAddresses = std::array<std::byte*, kParts>;
+
 struct LayerLayout {
+  kernels::WindowView View(const Storage& storage, const PartAddresses& parts,
+                           int64_t position, int tokens) const {
+    const auto page = [&](kernels::Role role, int64_t dim) {
+      const kernels::Format format = storage.format(role);
+      return kernels::Page{
+          parts[CodesPart(role)], parts[ScalesPart(role)],
+          IsHot(format) ? dim * ElementBytes(HotDType(format)) : 0, format};
+    };
+    return {page(kernels::Role::kKeys, spec.key_dim),
+            page(kernels::Role::kValues, spec.value_dim), position, tokens};
+  }
+
   int kv_heads = 0;
   int group = 0;  // Query heads for each KV head.
   kernels::AttentionSpec spec;
@@ -71,6 +86,7 @@ struct Layout {
   SlabPlan slabs;
 
   int64_t budget_bytes = 0;
+  int64_t backing_limit_bytes = 0;
   // The memory of an empty cache.
   int64_t bookkeeping_bytes = 0;
   // What is charged before any window: that, the sinks, and the slabs' slack.

@@ -20,20 +20,6 @@ using eviction::Move;
 using kernels::Role;
 using kernels::WindowView;
 
-using PartAddresses = std::array<std::byte*, kParts>;
-
-WindowView ViewAt(const LayerLayout& layer, const Storage& storage,
-                  const PartAddresses& parts, int64_t position, int tokens) {
-  const auto page = [&](Role role, int64_t dim) {
-    const kernels::Format format = storage.format(role);
-    return kernels::Page{
-        parts[CodesPart(role)], parts[ScalesPart(role)],
-        IsHot(format) ? dim * ElementBytes(HotDType(format)) : 0, format};
-  };
-  return {page(Role::kKeys, layer.spec.key_dim),
-          page(Role::kValues, layer.spec.value_dim), position, tokens};
-}
-
 // Codes the tokens of `from` into `to`, which may begin earlier if it is hot.
 void AddTranscodings(const LayerLayout& layer, const WindowView& from,
                      WindowView to,
@@ -65,8 +51,12 @@ void EraseCold(HeadTable& head) {
 
 }  // namespace
 
-PageStore::PageStore(const Layout& layout, PoolState& pool)
-    : layout_(layout), pool_(pool), arena_(layout.slabs, pool) {
+PageStore::PageStore(const Layout& layout, PoolState& pool,
+                     std::shared_ptr<BackingStore> backing)
+    : layout_(layout),
+      pool_(pool),
+      arena_(layout.slabs, pool),
+      exact_(layout, pool.backend(), std::move(backing)) {
   table_.layers.reserve(layout.layers.size());
   for (const LayerLayout& layer : layout.layers) {
     table_.layers.push_back({.heads = std::vector<HeadTable>(layer.kv_heads)});
@@ -88,6 +78,7 @@ int64_t PageStore::used_bytes() const {
 absl::Status PageStore::CopyFrom(const PageStore& other) {
   KVTIDE_RETURN_IF_ERROR(arena_.CopyFrom(other.arena_));
   table_ = other.table_;
+  exact_ = other.exact_;
   return absl::OkStatus();
 }
 
@@ -129,10 +120,10 @@ absl::Status PageStore::AllocateAdopted() {
 WindowView PageStore::View(const LayerLayout& layer, const Storage& storage,
                            const WindowBlocks& blocks, int64_t position,
                            int tokens) const {
-  return ViewAt(layer, storage,
-                {arena_.Address(blocks[0]), arena_.Address(blocks[1]),
-                 arena_.Address(blocks[2]), arena_.Address(blocks[3])},
-                position, tokens);
+  return layer.View(storage,
+                    {arena_.Address(blocks[0]), arena_.Address(blocks[1]),
+                     arena_.Address(blocks[2]), arena_.Address(blocks[3])},
+                    position, tokens);
 }
 
 WindowView PageStore::View(int layer, int head, int slot,
@@ -258,6 +249,52 @@ void PageStore::Place(const Incoming& incoming) {
   if (transcodings.empty()) return;
   Settle();
   pool_.backend().Transcode(transcodings);
+  KeepIncoming(incoming);
+}
+
+// A window that was stored warm at once has had no hot page, so it is given one
+// in the staging buffer.
+void PageStore::KeepIncoming(const Incoming& incoming) {
+  const LayerLayout& layer = layout_.layers[incoming.layer];
+  const int64_t size = exact_.PageBytes(incoming.layer);
+  std::vector<kernels::Transcoding> transcodings;
+  std::vector<std::pair<WindowId, WindowView>> staged;
+  const auto flush = [&] {
+    pool_.backend().Transcode(std::exchange(transcodings, {}));
+    for (const auto& [id, page] : std::exchange(staged, {})) {
+      if (exact_.HasRoom(id.layer)) exact_.Keep(id, page);
+    }
+  };
+  for (int h = 0; h < layer.kv_heads && exact_.HasRoom(incoming.layer); ++h) {
+    const HeadTable& head = table_.layers[incoming.layer].heads[h];
+    for (const eviction::Window& window :
+         std::span(head.windows)
+             .subspan(
+                 head.SlotOf(layout_.geometry.Windows(incoming.position)))) {
+      if (layer.rungs[window.rung].hot()) continue;
+      if ((std::ssize(staged) + 1) * size > kStagingBytes) flush();
+      const WindowId id = {incoming.layer, h, window.index};
+      const WindowView to =
+          exact_.ViewAt(id, pool_.staging() + std::ssize(staged) * size);
+      AddTranscodings(layer, incoming.View(h, to.position, to.tokens), to,
+                      transcodings);
+      staged.emplace_back(id, to);
+    }
+  }
+  flush();
+  exact_.Commit();
+}
+
+void PageStore::MarkBacked() {
+  if (exact_.store() == nullptr) return;
+  for (int l = 0; l < std::ssize(table_.layers); ++l) {
+    for (int h = 0; h < std::ssize(table_.layers[l].heads); ++h) {
+      for (eviction::Window& window : windows(l, h)) {
+        window.backed = (window.rung == kHot && exact_.HasRoom(l)) ||
+                        exact_.Has({l, h, window.index});
+      }
+    }
+  }
 }
 
 void PageStore::SetRung(const Move& move) {
@@ -276,6 +313,7 @@ void PageStore::SetRung(const Move& move) {
 
 void PageStore::Delete(const Move& move) {
   RestoreKeptCodes(move);
+  exact_.Drop(IdOf(move));
   HeadTable& head = HeadOf(move);
   if (head.blocks[move.slot] != kNoBlocks) {
     Free(std::exchange(head.blocks[move.slot], kNoBlocks),
@@ -326,6 +364,7 @@ void PageStore::Apply(std::span<const Move> moves) {
   Batch batch;
   for (const Move& move : recodings) Stage(move, batch);
   Flush(batch);
+  exact_.Commit();
   std::sort(shortened.begin(), shortened.end());
   shortened.erase(std::unique(shortened.begin(), shortened.end()),
                   shortened.end());
@@ -336,8 +375,22 @@ void PageStore::Stage(const Move& move, Batch& batch) {
   const LayerLayout& layer = layout_.layers[move.layer];
   const Storage& before = layer.rungs[HeadOf(move).windows[move.slot].rung];
   const Storage& after = layer.rungs[move.rung];
-  if (batch.staged_bytes + after.total_bytes() + kParts * 64 > kStagingBytes) {
+  const WindowId id = IdOf(move);
+  const bool was_hot = HeadOf(move).windows[move.slot].rung == kHot;
+  const int fetched =
+      !was_hot && exact_.Has(id) ? exact_.PageBytes(id.layer) : 0;
+  if (batch.staged_bytes + fetched + after.total_bytes() + kParts * 64 >
+      kStagingBytes) {
     Flush(batch);
+  }
+  WindowView from = View(move.layer, move.head, move.slot);
+  if (was_hot && !after.hot() && exact_.Wants(id)) exact_.Keep(id, from);
+  if (fetched > 0) {
+    const eviction::Window& window = HeadOf(move).windows[move.slot];
+    const auto exact = exact_.Fetch(id, pool_.staging() + batch.staged_bytes);
+    if (!exact && move.rung < window.rung && !window.pinned) return;
+    from = exact.value_or(from);
+    batch.staged_bytes += fetched;
   }
   PartAddresses staged{};
   for (const Role role : kRoles) {
@@ -350,9 +403,8 @@ void PageStore::Stage(const Move& move, Batch& batch) {
           {.from = staged[part], .bytes = after.bytes[part]});
     }
   }
-  const WindowView from = View(move.layer, move.head, move.slot);
   AddTranscodings(layer, from,
-                  ViewAt(layer, after, staged, from.position, from.tokens),
+                  layer.View(after, staged, from.position, from.tokens),
                   batch.transcodings);
   batch.moves.push_back(move);
 }

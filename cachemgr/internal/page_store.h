@@ -3,11 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "cachemgr/internal/arena.h"
+#include "cachemgr/internal/backing/exact_pages.h"
 #include "cachemgr/internal/layout.h"
 #include "cachemgr/internal/page_table.h"
 #include "cachemgr/internal/pool_state.h"
@@ -41,10 +43,14 @@ struct Incoming {
 // A step is TopUp, Admit, any number of Apply, then Place.
 class PageStore {
  public:
-  PageStore(const Layout& layout, PoolState& pool);
+  // `backing` may be null.
+  PageStore(const Layout& layout, PoolState& pool,
+            std::shared_ptr<BackingStore> backing);
 
   const Layout& layout() const { return layout_; }
   const PageTable& table() const { return table_; }
+  const ExactPages& exact() const { return exact_; }
+  ExactPages& exact() { return exact_; }
 
   // Views stay valid for as long as this count stays the same.
   int64_t rearrangements() const { return rearrangements_; }
@@ -83,8 +89,11 @@ class PageStore {
              std::vector<kernels::Transcoding>& appends);
   // Lists the other windows as hot, without storing them.
   void Admit(const Incoming& incoming, int64_t sealed);
+  // Sets Window::backed, for a policy to go by.
+  void MarkBacked();
   // Moves windows, which changes the slots of those after a deleted one. Memory
-  // stays within the greater of the charges before and after.
+  // stays within the greater of the charges before and after. A promotion whose
+  // exact page turns out to be lost is left out, unless its window is pinned.
   void Apply(std::span<const eviction::Move> moves);
   // Stores the listed windows that remain, each straight on its rung.
   void Place(const Incoming& incoming);
@@ -116,6 +125,10 @@ class PageStore {
   void SetRung(const eviction::Move& move);
   void Delete(const eviction::Move& move);
   bool RestoreKeptCodes(const eviction::Move& move);
+  WindowId IdOf(const eviction::Move& move) {
+    return {move.layer, move.head, HeadOf(move).windows[move.slot].index};
+  }
+  void KeepIncoming(const Incoming& incoming);
   void Stage(const eviction::Move& move, Batch& batch);
   void Flush(Batch& batch);
   void Compact();
@@ -125,6 +138,7 @@ class PageStore {
   PoolState& pool_;
   Arena arena_;
   PageTable table_;
+  ExactPages exact_;
   int64_t rearrangements_ = 0;
 };
 

@@ -2,8 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -21,6 +24,26 @@ PoolState::PoolState(const PoolOptions& options,
 
 PoolState::~PoolState() {
   if (staging_ != nullptr) backend_->Free(staging_, kStagingBytes);
+  if (recalled_ != nullptr) backend_->Free(recalled_, kRecallBytes);
+}
+
+absl::StatusOr<std::shared_ptr<BackingStore>> PoolState::OpenBacking(
+    const std::string& where) {
+  if (where.empty()) return nullptr;
+  if (recalled_ == nullptr) {
+    KVTIDE_ASSIGN_OR_RETURN(recalled_, backend_->Allocate(kRecallBytes));
+  }
+  if (where == kMemoryBacking) {
+    return std::make_shared<BackingStore>(NewMemoryMedium(*backend_));
+  }
+  std::erase_if(mounts_, [](const auto& m) { return m.second.expired(); });
+  std::error_code ignored;
+  const std::string directory = std::filesystem::absolute(where, ignored);
+  if (mounts_.contains(directory)) return mounts_[directory].lock();
+  KVTIDE_ASSIGN_OR_RETURN(auto medium, NewFileMedium(where));
+  auto store = std::make_shared<BackingStore>(std::move(medium));
+  Mount(directory, store);
+  return store;
 }
 
 absl::Status PoolState::AddExtents(std::span<std::byte* const> extents) {

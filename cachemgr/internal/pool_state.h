@@ -3,13 +3,16 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "cachemgr/internal/backing/store.h"
 #include "cachemgr/options.h"
 #include "kernels/backend.h"
 
@@ -17,6 +20,9 @@ namespace kvtide::internal {
 
 // Recoded pages wait here until the pages that they replace have made room.
 inline constexpr int64_t kStagingBytes = 512 << 10;
+
+// The exact pages of recalled windows are attended from here.
+inline constexpr int64_t kRecallBytes = 2 << 20;
 
 // What a Pool refers to. Every use of it, or of a sequence in it, holds Lock().
 class PoolState {
@@ -47,6 +53,18 @@ class PoolState {
   // kStagingBytes of scratch. It exists once any extent has been taken.
   std::byte* staging() const { return staging_; }
 
+  // The store for CacheOptions::backing; null if that is empty. Caches that
+  // name the same directory share one, and so one file and one thread.
+  absl::StatusOr<std::shared_ptr<BackingStore>> OpenBacking(
+      const std::string& where);
+  // Makes `store` that of the absolute path `directory`, while it lives.
+  void Mount(const std::string& directory,
+             const std::shared_ptr<BackingStore>& store) {
+    mounts_[directory] = store;
+  }
+  // kRecallBytes of scratch. It exists once any store has been opened.
+  std::byte* recalled() const { return recalled_; }
+
  private:
   std::mutex mutex_;
   const std::unique_ptr<kernels::Backend> backend_;
@@ -55,6 +73,8 @@ class PoolState {
   std::vector<std::byte*> spare_extents_;  // The caller's.
   int64_t held_extents_ = 0;
   std::byte* staging_ = nullptr;
+  std::byte* recalled_ = nullptr;
+  std::map<std::string, std::weak_ptr<BackingStore>> mounts_;
 };
 
 }  // namespace kvtide::internal

@@ -36,10 +36,11 @@ std::vector<Move> PinnedPromotions(const PageTable& table) {
 
 }  // namespace
 
-Sequence::Sequence(std::shared_ptr<const Layout> layout, PoolState& pool)
+Sequence::Sequence(std::shared_ptr<const Layout> layout, PoolState& pool,
+                   std::shared_ptr<BackingStore> backing)
     : layout_(std::move(layout)),
       pool_(pool),
-      pages_(*layout_, pool),
+      pages_(*layout_, pool, std::move(backing)),
       policy_(layout_->new_policy->Clone()),
       open_(layout_->layers.size()) {}
 
@@ -69,6 +70,12 @@ absl::Status Sequence::Begin(int layer, const AttendRequest& request,
   stretch->AddJobs(incoming, request, pool_.backend(), work.jobs);
   pages_.TopUp(incoming, work.appends);
   return absl::OkStatus();
+}
+
+void Sequence::Recall(int layer, const KeyValues& fresh) {
+  if (fresh.keys.tokens == 0) return;
+  pages_.exact().DropLost();
+  open_[layer]->Recall(pages_.exact(), *policy_, pool_);
 }
 
 void Sequence::Finish(int layer, const KeyValues& fresh) {
@@ -128,6 +135,7 @@ void Sequence::DropUnreachable(int layer) {
 void Sequence::Route(const eviction::Step& step) {
   // The budget holds even if the sequence has failed.
   Settle().IgnoreError();
+  pages_.MarkBacked();
   const PageTable& table = pages_.table();
   std::vector<eviction::LayerState> layers(table.layers.size());
   for (size_t l = 0; l < layers.size(); ++l) {
@@ -203,7 +211,7 @@ absl::Status Sequence::Restore(SnapshotReader& reader) {
 }
 
 std::unique_ptr<Sequence> Sequence::Blank() const {
-  return std::make_unique<Sequence>(layout_, pool_);
+  return std::make_unique<Sequence>(layout_, pool_, pages_.exact().store());
 }
 
 }  // namespace kvtide::internal

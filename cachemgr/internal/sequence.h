@@ -30,7 +30,8 @@ struct StepWork {
 // from one to the other, and moves flow back. See Cache for the contracts.
 class Sequence {
  public:
-  Sequence(std::shared_ptr<const Layout> layout, PoolState& pool);
+  Sequence(std::shared_ptr<const Layout> layout, PoolState& pool,
+           std::shared_ptr<BackingStore> backing);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
 
@@ -43,8 +44,10 @@ class Sequence {
 
   // A step has two halves, so that a whole batch can attend in between. Begin
   // checks the request, secures its memory and appends its work; if it
-  // succeeds, the work must be done and Finish called.
+  // succeeds, the jobs must be done, Recall called, the appends done and Finish
+  // called.
   absl::Status Begin(int layer, const AttendRequest& request, StepWork& work);
+  void Recall(int layer, const KeyValues& fresh);
   void Finish(int layer, const KeyValues& fresh);
 
   absl::Status Truncate(int64_t tokens);

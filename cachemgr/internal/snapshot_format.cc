@@ -14,10 +14,10 @@ namespace kvtide {
 namespace internal {
 namespace {
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 
 template <typename Archive>
-void Describe(Archive& archive, SnapshotHeader& header) {
+void Describe(Archive& archive, uint32_t version, SnapshotHeader& header) {
   const auto list = [&](auto& numbers) {
     archive.Items(numbers, [&](auto& number) { archive(number); });
   };
@@ -39,6 +39,12 @@ void Describe(Archive& archive, SnapshotHeader& header) {
   options.hot_dtype = static_cast<DType>(hot_dtype);
   options.sink_tokens = sink_tokens;
   list(header.note);
+  if (version < 2) return;
+  // Only whether there is a backing store: its place is the reader's to choose.
+  uint8_t has_backing = options.backing.empty() ? 0 : 1;
+  archive(has_backing);
+  options.backing = has_backing != 0 ? kMemoryBacking : "";
+  list(options.backing_limit);
 }
 
 }  // namespace
@@ -50,7 +56,7 @@ absl::Status CorruptSnapshot(absl::string_view how) {
 
 SnapshotWriter::SnapshotWriter(SnapshotHeader header) : bytes_(kSnapshotMagic) {
   (*this)(kVersion);
-  Describe(*this, header);
+  Describe(*this, kVersion, header);
 }
 
 std::string SnapshotWriter::Finish() && {
@@ -76,14 +82,12 @@ absl::StatusOr<SnapshotReader> SnapshotReader::Open(
   if (Crc32c(snapshot) != kernels::LoadAt<uint32_t>(snapshot.end(), 0)) {
     return CorruptSnapshot("its checksum is wrong");
   }
-  if (version != kVersion) {
-    return absl::UnimplementedError(
-        absl::StrCat("the snapshot is of version ", version,
-                     ", but this kvtide "
-                     "reads version ",
-                     kVersion, "; use a newer kvtide"));
+  if (version < 1 || version > kVersion) {
+    return absl::UnimplementedError(absl::StrCat(
+        "the snapshot is of version ", version, ", but this kvtide reads 1 to ",
+        kVersion, "; use a newer kvtide"));
   }
-  Describe(reader, reader.header_);
+  Describe(reader, version, reader.header_);
   if (!reader.ok()) return CorruptSnapshot("its header is cut short");
   return reader;
 }

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -62,6 +63,13 @@ class SnapshotReader {
   const SnapshotHeader& header() const { return header_; }
   bool ok() const { return ok_; }
   absl::string_view rest() const { return rest_; }
+
+  // Empty if there are not so many.
+  absl::string_view Bytes(size_t count) {
+    ok_ = ok_ && count <= rest_.size();
+    if (!ok_) return {};
+    return std::exchange(rest_, rest_.substr(count)).substr(0, count);
+  }
 
   template <typename... Numbers>
   void operator()(Numbers&... numbers) {

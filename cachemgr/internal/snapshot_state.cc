@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <utility>
 #include <vector>
@@ -23,7 +24,7 @@ constexpr int64_t kMaxCount = int64_t{1} << 60;
 
 // All of the table but its blocks, and what follows from the rest.
 template <typename Archive>
-void Describe(Archive& archive, PageTable& table) {
+void Describe(Archive& archive, const Layout& layout, PageTable& table) {
   archive(table.peak_bytes, table.demotions, table.promotions,
           table.promoted_bytes);
   archive.Items(table.pins,
@@ -34,6 +35,7 @@ void Describe(Archive& archive, PageTable& table) {
       archive.Items(head.windows, [&](Window& w) {
         archive(w.index, w.rung, w.mass, w.far_square, w.key_variance,
                 w.value_energy);
+        if (!layout.options.backing.empty()) archive(w.demand);
       });
     }
   }
@@ -120,21 +122,25 @@ bool HeadIsSound(const Layout& layout, const PageTable& table, int l,
           std::ranges::equal(head.windows, layer.heads[0].windows, alike));
 }
 
+// Null unless it is living, and beyond the reach of truncation.
+const Window* SealedWindow(const Layout& layout, const PageTable& table,
+                           const WindowId& id) {
+  if (!CheckHead(layout, id.layer, id.head).ok()) return nullptr;
+  const LayerTable& layer = table.layers[id.layer];
+  const HeadTable& head = layer.heads[id.head];
+  const int slot = head.SlotOf(id.index);
+  return slot < std::ssize(head.windows) &&
+                 head.windows[slot].index == id.index &&
+                 id.index < layout.geometry.FullWindows(layer.sealed)
+             ? &head.windows[slot]
+             : nullptr;
+}
+
 bool KeptCodesAreSound(const Layout& layout, const PageTable& table) {
   return std::ranges::all_of(table.kept_codes, [&](const auto& entry) {
     const auto& [id, codes] = entry;
-    if (layout.hard_budget() || id.layer < 0 ||
-        id.layer >= std::ssize(table.layers) || id.head < 0 ||
-        id.head >= layout.layers[id.layer].kv_heads) {
-      return false;
-    }
-    const LayerTable& layer = table.layers[id.layer];
-    const HeadTable& head = layer.heads[id.head];
-    const int slot = head.SlotOf(id.index);
-    return slot < std::ssize(head.windows) &&
-           head.windows[slot].index == id.index &&
-           head.windows[slot].rung == kHot &&
-           id.index < layout.geometry.FullWindows(layer.sealed) &&
+    const Window* window = SealedWindow(layout, table, id);
+    return !layout.hard_budget() && window != nullptr && window->rung == kHot &&
            codes.rung != kHot &&
            codes.rung < layout.layers[id.layer].rungs.size();
   });
@@ -162,14 +168,47 @@ bool TableIsSound(const PageStore& blank, const PageTable& table) {
   return KeptCodesAreSound(layout, table);
 }
 
+// Each page follows a 1, and a 0 ends them: a page may turn out to be lost.
+void WriteExactPages(ExactPages& exact, SnapshotWriter& writer) {
+  for (auto next = exact.entries().begin(); next != exact.entries().end();) {
+    const auto [id, entry] = *next++;
+    const auto page = exact.Read(id);
+    if (!page.has_value()) continue;
+    writer(uint8_t{1}, id.layer, id.head, id.index, entry.recalls);
+    std::memcpy(writer.Extend(page->size()), page->data(), page->size());
+  }
+  const auto [recalls, read_bytes, faults] = exact.counts();
+  writer(uint8_t{0}, recalls, read_bytes, faults);
+}
+
+bool ReadExactPages(SnapshotReader& reader, const Layout& layout,
+                    const PageTable& table, ExactPages& exact) {
+  for (uint8_t more = 0; reader(more), more != 0;) {
+    WindowId id;
+    int64_t recalls = 0;
+    reader(id.layer, id.head, id.index, recalls);
+    if (SealedWindow(layout, table, id) == nullptr || !exact.Wants(id) ||
+        !IsCount(recalls))
+      return false;
+    const absl::string_view page = reader.Bytes(exact.PageBytes(id.layer));
+    if (!reader.ok()) return false;
+    exact.Adopt(id, std::as_bytes(std::span(page)), recalls);
+  }
+  auto& [recalls, read_bytes, faults] = exact.counts();
+  reader(recalls, read_bytes, faults);
+  return reader.ok() && IsCount(recalls) && IsCount(read_bytes) &&
+         IsCount(faults);
+}
+
 }  // namespace
 
-void WriteState(const PageStore& pages, eviction::Policy& policy,
+void WriteState(PageStore& pages, eviction::Policy& policy,
                 kernels::Backend& backend, SnapshotWriter& writer) {
   PageTable table = pages.table();
-  Describe(writer, table);
+  Describe(writer, pages.layout(), table);
   policy.VisitState([&](int64_t& count) { writer(count); },
                     [&](double& sum) { writer(sum); });
+  if (pages.exact().store() != nullptr) WriteExactPages(pages.exact(), writer);
   int64_t size = 0;
   ForEachPart(pages.layout(), table,
               [&](Block, int64_t bytes) { size += bytes; });
@@ -185,7 +224,7 @@ absl::Status ReadState(SnapshotReader& reader, kernels::Backend& backend,
                        PageStore& pages, eviction::Policy& policy) {
   const Layout& layout = pages.layout();
   PageTable table = pages.table();
-  Describe(reader, table);
+  Describe(reader, layout, table);
   bool sound = true;
   policy.VisitState(
       [&](int64_t& count) {
@@ -195,6 +234,10 @@ absl::Status ReadState(SnapshotReader& reader, kernels::Backend& backend,
       [&](double& sum) { reader(sum); });
   if (!reader.ok() || !sound || !TableIsSound(pages, table)) {
     return CorruptSnapshot("its table of windows is impossible");
+  }
+  if (pages.exact().store() != nullptr &&
+      !ReadExactPages(reader, layout, table, pages.exact())) {
+    return CorruptSnapshot("its exact pages do not match its table");
   }
   for (LayerTable& layer : table.layers) {
     for (HeadTable& head : layer.heads) {

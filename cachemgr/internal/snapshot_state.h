@@ -12,7 +12,7 @@
 namespace kvtide::internal {
 
 // The statistics must be up to date.
-void WriteState(const PageStore& pages, eviction::Policy& policy,
+void WriteState(PageStore& pages, eviction::Policy& policy,
                 kernels::Backend& backend, SnapshotWriter& writer);
 
 // Fills a new store and policy. A checksum is no proof of good faith, so this

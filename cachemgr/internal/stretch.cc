@@ -5,15 +5,24 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/status_macros.h"
 #include "cachemgr/internal/checks.h"
+#include "kernels/format.h"
 
 namespace kvtide::internal {
 namespace {
 
 using eviction::Geometry;
+
+constexpr int64_t kMostRecallingTokens = 32;
+// For each KV head in a step: so many for each token, and so many in all.
+constexpr int64_t kRecallsForToken = 8;
+constexpr int64_t kMostRecalls = 32;
+static_assert(kMostRecalls * kernels::kTileFloats * 2 * sizeof(float) <=
+              kRecallBytes);
 
 // Appends the incoming tokens of one head, cut where windows end.
 void AppendIncoming(const Geometry& geometry, const Incoming& incoming,
@@ -33,6 +42,14 @@ bool WithinWindow(const Geometry& geometry, int64_t tokens) {
   return geometry.Windows(tokens) > geometry.FullWindows(tokens);
 }
 
+void UpdateDemand(const kernels::WindowMass& drawn, int64_t queries,
+                  eviction::Window& window) {
+  const bool most =
+      std::min(drawn.peak, drawn.mass / static_cast<float>(queries)) > 0.5F;
+  window.demand = static_cast<uint8_t>(std::clamp<int64_t>(
+      window.demand + (most ? queries : -queries), 0, eviction::kMostDemand));
+}
+
 }  // namespace
 
 Stretch::Stretch(const PageStore& pages, const Incoming& first)
@@ -41,11 +58,13 @@ Stretch::Stretch(const PageStore& pages, const Incoming& first)
       start_(first.position),
       end_(start_),
       by_single_tokens_(first.rows.keys.tokens == 1),
+      recalls_(first.rows.keys.tokens <= kMostRecallingTokens &&
+               pages.exact().bytes() > 0),
       rearrangements_(pages.rearrangements()),
       heads_(pages.layout().layers[layer_].kv_heads) {}
 
 bool Stretch::MayGoOn() const {
-  return ledger_ != nullptr && by_single_tokens_ &&
+  return ledger_ != nullptr && by_single_tokens_ && !recalls_ &&
          WithinWindow(pages_.layout().geometry, end_);
 }
 
@@ -100,7 +119,75 @@ void Stretch::AddJobs(const Incoming& incoming, const AttendRequest& request,
   const std::span<kernels::HeadJob> added = std::span(jobs).last(heads_.size());
   if (end_ == start_) ledger_ = backend.OpenLedger(added);
   for (kernels::HeadJob& job : added) job.ledger = ledger_.get();
+  if (recalls_) jobs_.assign(added.begin(), added.end());
   end_ = incoming.end();
+}
+
+// The most wanted first.
+std::vector<int> Stretch::WantedSlots(int head,
+                                      const eviction::Policy& policy) const {
+  const auto& windows = pages_.table().layers[layer_].heads[head].windows;
+  std::vector<std::pair<float, int>> wanted;
+  for (int slot = 0; slot < std::ssize(windows); ++slot) {
+    const eviction::Window& window = windows[slot];
+    if (window.rung == eviction::kHot) continue;
+    const float urge =
+        heads_[head].report.windows[pages_.layout().sink_pages() + slot].peak /
+        policy.RecallShare(window.rung);
+    if (urge > 1 && pages_.exact().Has({layer_, head, window.index}))
+      wanted.emplace_back(-urge, slot);
+  }
+  std::ranges::sort(wanted);
+  std::vector<int> slots(std::min(
+      {std::ssize(wanted), kMostRecalls, kRecallsForToken * (end_ - start_)}));
+  for (size_t i = 0; i < slots.size(); ++i) slots[i] = wanted[i].second;
+  return slots;
+}
+
+void Stretch::Await(kernels::Backend& backend) {
+  Close();
+  backend.Synchronize();
+  Arrived();
+}
+
+void Stretch::AttendAgain(std::vector<kernels::HeadJob> jobs,
+                          kernels::Backend& backend) {
+  // Even with no jobs, the new ledger tells when later results are in.
+  ledger_ = backend.OpenLedger(jobs);
+  for (int i = 0; i < std::ssize(jobs); ++i) {
+    jobs[i].ledger = ledger_.get();
+    jobs[i].ledger_head = i;
+  }
+  backend.Attend(jobs);
+}
+
+void Stretch::Recall(ExactPages& exact, const eviction::Policy& policy,
+                     PoolState& pool) {
+  if (!recalls_) return;
+  Await(pool.backend());
+  const int64_t page_bytes = exact.PageBytes(layer_);
+  std::vector<kernels::HeadJob> jobs;
+  int64_t used = 0;
+  for (int h = 0; h < std::ssize(heads_); ++h) {
+    const std::vector<int> slots = WantedSlots(h, policy);
+    if (used + std::ssize(slots) * page_bytes > kRecallBytes) {
+      AttendAgain(std::exchange(jobs, {}), pool.backend());
+      Await(pool.backend());
+      used = 0;
+    }
+    const int64_t used_before = used;
+    for (const int slot : slots) {
+      const int32_t index =
+          pages_.table().layers[layer_].heads[h].windows[slot].index;
+      const auto view =
+          exact.Recall({layer_, h, index}, pool.recalled() + used);
+      if (!view.has_value()) continue;
+      heads_[h].views[pages_.layout().sink_pages() + slot] = *view;
+      used += page_bytes;
+    }
+    if (used > used_before) jobs.push_back(jobs_[h]);
+  }
+  AttendAgain(std::move(jobs), pool.backend());
 }
 
 void Stretch::MeasureFilled(const Incoming& incoming,
@@ -151,6 +238,10 @@ absl::Status Stretch::TakeIn(PageStore& pages, eviction::Policy& policy) const {
         }
         window.mass += report.windows[view].mass;
         window.far_square += report.windows[view].far_square;
+        if (pages.exact().store() != nullptr &&
+            window.index + kernels::kFarPages <= geometry.FullWindows(start_)) {
+          UpdateDemand(report.windows[view], end_ - start_, window);
+        }
       }
       const int32_t nth = window.index - geometry.FullWindows(start_);
       if (nth >= 0 && nth < std::ssize(moments)) {

@@ -89,8 +89,9 @@ absl::Status Caller::AttachMemory(const v1::Ticket& in, v1::Nothing& /*out*/) {
 absl::Status Caller::Create(const v1::CreateRequest& in,
                             v1::SequenceInfo& out) {
   KVTIDE_ASSIGN_OR_RETURN(const Registry::Visit session, Enter(in.session()));
-  KVTIDE_ASSIGN_OR_RETURN(const CacheOptions options,
-                          FromMessage(in.options()));
+  KVTIDE_ASSIGN_OR_RETURN(
+      const CacheOptions options,
+      FromMessage(in.options(), parts_.registry.options().backing));
   KVTIDE_ASSIGN_OR_RETURN(Cache cache, Cache::Create(options, session->pool()));
   return Admit(
       *session, cache, [&] { return std::move(cache); }, out);
@@ -218,7 +219,8 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
   KVTIDE_ASSIGN_OR_RETURN(SnapshotHeader header, ReadSnapshotHeader(snapshot));
   KVTIDE_RETURN_IF_ERROR(CheckWithinLimits(header.options));
   KVTIDE_ASSIGN_OR_RETURN(Cache cache,
-                          Cache::Load(snapshot, session->pool(), expected));
+                          Cache::Load(snapshot, session->pool(), expected,
+                                      parts_.registry.options().backing));
   out.set_note(std::move(header.note));
   return Admit(
       *session, cache, [&] { return std::move(cache); },

@@ -29,6 +29,11 @@ void Define(CLI::App& app, Flags& flags) {
                  "the cap on snapshots (default: 16GiB)");
   app.add_option("--ttl", flags.ttl,
                  "how long a snapshot is kept (default: 24h)");
+  app.add_option("--backing", flags.backing,
+                 "a folder for the exact pages of sequences that ask for "
+                 "\"disk\" (default: none)");
+  app.add_option("--backing-size", flags.backing_size,
+                 "the cap on their backing limits (default: 64GiB)");
   app.add_option("--tokens", flags.tokens,
                  "a file of bearer tokens, one a line");
   auto* certificate =

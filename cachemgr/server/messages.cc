@@ -9,6 +9,25 @@
 #include "cachemgr/server/limits.h"
 
 namespace kvtide::server {
+namespace {
+
+constexpr char kDiskBacking[] = "disk";
+
+absl::StatusOr<std::string> BackingFor(const std::string& asked,
+                                       const std::string& directory) {
+  if (asked.empty() || asked == kMemoryBacking) return asked;
+  if (asked != kDiskBacking) {
+    return absl::InvalidArgumentError(
+        "on a sidecar, backing must be \"memory\" or \"disk\": the server "
+        "chooses the directory");
+  }
+  if (!directory.empty()) return directory;
+  return absl::FailedPreconditionError(
+      "backing is \"disk\", but the server has no directory; start it with "
+      "--backing, or use \"memory\"");
+}
+
+}  // namespace
 
 absl::StatusOr<std::vector<LayerOptions>> FromMessage(
     const google::protobuf::RepeatedPtrField<v1::LayerOptions>& layers) {
@@ -30,11 +49,15 @@ absl::StatusOr<std::vector<LayerOptions>> FromMessage(
   return result;
 }
 
-absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message) {
+absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message,
+                                         const std::string& directory) {
   CacheOptions options = {.budget = message.budget(),
                           .max_tokens = message.max_tokens(),
                           .kv_types = message.kv_types(),
-                          .model_id = message.model_id()};
+                          .model_id = message.model_id(),
+                          .backing_limit = message.backing_limit()};
+  KVTIDE_ASSIGN_OR_RETURN(options.backing,
+                          BackingFor(message.backing(), directory));
   KVTIDE_ASSIGN_OR_RETURN(options.layers, FromMessage(message.layers()));
   if (!message.policy().empty()) options.policy = message.policy();
   if (!message.hot_dtype().empty()) {
@@ -56,10 +79,11 @@ absl::Status CheckWithinLimits(const CacheOptions& options) {
   }
   KVTIDE_RETURN_IF_ERROR(
       CheckAtMost("the sum of kv_heads over the layers", heads, kMaxKvHeads));
-  return CheckAtMost("the size of budget, policy, kv_types and model_id",
+  return CheckAtMost("the size of the options' texts",
                      std::ssize(options.budget) + std::ssize(options.policy) +
                          std::ssize(options.kv_types) +
-                         std::ssize(options.model_id),
+                         std::ssize(options.model_id) +
+                         std::ssize(options.backing_limit),
                      kMaxTextBytes);
 }
 
@@ -84,6 +108,8 @@ void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
   message.set_recent_tokens(options.recent_tokens);
   message.set_kv_types(options.kv_types);
   message.set_model_id(options.model_id);
+  message.set_backing(IsOnDisk(options) ? kDiskBacking : options.backing);
+  message.set_backing_limit(options.backing_limit);
 }
 
 void ToMessage(const CacheStats& stats, v1::Stats& message) {
@@ -102,6 +128,11 @@ void ToMessage(const CacheStats& stats, v1::Stats& message) {
   message.set_demotions(stats.demotions);
   message.set_promotions(stats.promotions);
   message.set_promoted_bytes(stats.promoted_bytes);
+  message.set_backing_bytes(stats.backing_bytes);
+  message.set_backing_limit_bytes(stats.backing_limit_bytes);
+  message.set_recalls(stats.recalls);
+  message.set_backing_read_bytes(stats.backing_read_bytes);
+  message.set_backing_faults(stats.backing_faults);
 }
 
 void ToMessage(const KeptRows& rows, v1::KeptRows& message) {
@@ -125,6 +156,8 @@ void ToMessage(const std::vector<TierSpan>& spans, v1::TierSpans& message) {
     s.set_value_type(span.value_type);
     s.set_score(span.score);
     s.set_bytes(span.bytes);
+    s.set_backed(span.backed);
+    s.set_recalls(span.recalls);
   }
 }
 

@@ -3,6 +3,7 @@
 #ifndef KVTIDE_CACHEMGR_SERVER_MESSAGES_H_
 #define KVTIDE_CACHEMGR_SERVER_MESSAGES_H_
 
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -15,7 +16,13 @@ namespace kvtide::server {
 
 absl::StatusOr<std::vector<LayerOptions>> FromMessage(
     const google::protobuf::RepeatedPtrField<v1::LayerOptions>& layers);
-absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message);
+// `directory` is the server's, for backing stores; it may be empty.
+absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message,
+                                         const std::string& directory);
+
+inline bool IsOnDisk(const CacheOptions& options) {
+  return !options.backing.empty() && options.backing != kMemoryBacking;
+}
 
 // The server's own limits, which bound what even describing a cache can cost.
 absl::Status CheckWithinLimits(const CacheOptions& options);

@@ -32,6 +32,11 @@ struct Metrics {
 
   prometheus::Family<prometheus::Gauge>& bytes =
       Gauges("kvtide_bytes", "Bytes that live sequences hold, by tier");
+  prometheus::Gauge& backing_bytes =
+      Gauges("kvtide_backing_bytes", "Exact pages in backing stores").Add({});
+  prometheus::Counter& backing_faults =
+      Counters("kvtide_backing_faults_total", "Exact pages that were lost")
+          .Add({});
   prometheus::Gauge& memory_bytes =
       Gauges("kvtide_memory_bytes", "The limit on reserved bytes").Add({});
   prometheus::Gauge& reserved_bytes =
@@ -41,7 +46,7 @@ struct Metrics {
   prometheus::Gauge& sequences =
       Gauges("kvtide_sequences", "Live sequences").Add({});
   prometheus::Family<prometheus::Counter>& moves =
-      Counters("kvtide_moves_total", "Windows demoted or promoted");
+      Counters("kvtide_moves_total", "Windows demoted, promoted or recalled");
   prometheus::Family<prometheus::Counter>& refusals =
       Counters("kvtide_refusals_total", "Calls and steps that failed, by code");
   prometheus::Family<prometheus::Counter>& rescues =

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "cachemgr/server/log.h"
+#include "cachemgr/server/messages.h"
 
 namespace kvtide::server {
 namespace {
@@ -94,11 +95,15 @@ absl::StatusOr<Sequence::Seat> Registry::Reserve(const Cache& cache) {
   // The paper's baselines do not charge their bookkeeping to their budget.
   const int64_t margin =
       policy == "qevict" || policy == "evict" ? stats.budget_bytes / 4 : 0;
+  const int64_t on_disk =
+      IsOnDisk(cache.options()) ? stats.backing_limit_bytes : 0;
   Sequence::Seat seat;
   KVTIDE_ASSIGN_OR_RETURN(seat.place, sequence_places_.Take(1));
   KVTIDE_ASSIGN_OR_RETURN(
       seat.memory,
-      memory_.Take(std::max(stats.used_bytes, stats.budget_bytes + margin)));
+      memory_.Take(std::max(stats.used_bytes, stats.budget_bytes + margin) +
+                   stats.backing_limit_bytes - on_disk));
+  KVTIDE_ASSIGN_OR_RETURN(seat.disk, disk_.Take(on_disk));
   return seat;
 }
 
@@ -221,11 +226,13 @@ void Registry::UpdateGauges() {
       sum.hot_bytes += stats.hot_bytes;
       sum.warm_bytes += stats.warm_bytes;
       sum.overhead_bytes += stats.overhead_bytes;
+      sum.backing_bytes += stats.backing_bytes;
     }
   }
   metrics_.bytes.Add({{"tier", "hot"}}).Set(sum.hot_bytes);
   metrics_.bytes.Add({{"tier", "warm"}}).Set(sum.warm_bytes);
   metrics_.bytes.Add({{"tier", "overhead"}}).Set(sum.overhead_bytes);
+  metrics_.backing_bytes.Set(sum.backing_bytes);
   metrics_.memory_bytes.Set(memory_.limit());
   metrics_.reserved_bytes.Set(memory_.taken());
   metrics_.sessions.Set(session_places_.taken());

@@ -26,6 +26,8 @@ struct RegistryOptions {
   int64_t memory_bytes = 0;
   milliseconds lease{};
   PoolOptions pool;
+  std::string backing;  // An absolute path, or empty for none.
+  int64_t backing_bytes = 0;
 };
 
 // The sessions and their leases, and the memory that they share. Thread-safe;
@@ -92,6 +94,8 @@ class Registry {
   Shelf& shelf_;
   Metrics& metrics_;
   Quota memory_;
+  Quota disk_{options_.backing_bytes, "bytes of the server's backing directory",
+              "lower backing_limit, park a sequence or raise --backing-size"};
   Quota retry_room_{kRetryBytes, "bytes", ""};
   Quota session_places_{kMaxSessions, "session", "close one"};
   Quota sequence_places_{kMaxSequences, "sequence", "release one"};

@@ -7,7 +7,9 @@
 #include <chrono>
 #include <csignal>
 #include <exception>
+#include <filesystem>
 #include <memory>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -86,6 +88,12 @@ absl::StatusOr<std::unique_ptr<Store>> OpenStore(const std::string& where,
              : OpenDirectoryStore(where, time_to_live);
 }
 
+// Empty for none.
+std::string BackingDirectory(const Flags& flags) {
+  std::error_code ignored;
+  return std::filesystem::absolute(flags.backing, ignored);
+}
+
 absl::StatusOr<v1::ServerInfo> InfoFrom(const Flags& flags) {
   KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create(flags.pool));
   KVTIDE_ASSIGN_OR_RETURN(const auto memory,
@@ -94,7 +102,16 @@ absl::StatusOr<v1::ServerInfo> InfoFrom(const Flags& flags) {
                           ParseBytes("--store-size", flags.store_size));
   KVTIDE_ASSIGN_OR_RETURN(const auto lease, ParseTime("--lease", flags.lease));
   KVTIDE_ASSIGN_OR_RETURN(const auto ttl, ParseTime("--ttl", flags.ttl));
+  KVTIDE_ASSIGN_OR_RETURN(const auto disk,
+                          ParseBytes("--backing-size", flags.backing_size));
+  // A directory that cannot be used is refused now, and not to a client.
+  KVTIDE_RETURN_IF_ERROR(Cache::Create({.layers = {{1, 1, 1}},
+                                        .budget = "1MiB",
+                                        .backing = BackingDirectory(flags)},
+                                       pool)
+                             .status());
   v1::ServerInfo info;
+  info.set_backing_bytes(flags.backing.empty() ? 0 : disk);
   info.set_version(KVTIDE_VERSION);
   info.set_kernels(pool.kernels());
   info.set_memory_bytes(memory);
@@ -174,9 +191,9 @@ absl::StatusOr<int> Serve(const Flags& flags) {
       auto store, OpenStore(flags.store, milliseconds(info.snapshot_ttl_ms())));
   Shelf shelf(std::move(store), info.store_bytes());
   Metrics metrics;
-  Registry registry(
-      {info.memory_bytes(), milliseconds(info.lease_ms()), flags.pool}, shelf,
-      metrics);
+  Registry registry({info.memory_bytes(), milliseconds(info.lease_ms()),
+                     flags.pool, BackingDirectory(flags), info.backing_bytes()},
+                    shelf, metrics);
   info.set_epoch(registry.epoch());
   info.set_store(shelf.kind());
   const Parts parts = {registry, shelf, mailbox, metrics, info};

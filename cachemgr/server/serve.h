@@ -17,6 +17,8 @@ struct Flags {
   std::string store;
   std::string store_size = "16GiB";
   std::string ttl = "24h";
+  std::string backing;
+  std::string backing_size = "64GiB";
   std::string tokens;
   std::string tls_cert;
   std::string tls_key;

@@ -25,12 +25,16 @@ CacheStats Sequence::Survey() {
   const std::lock_guard lock(survey_mutex_);
   const CacheStats before = std::exchange(surveyed_, cache.stats());
   // A reset takes the counts back to zero.
-  const auto count = [&](const char* kind, int64_t CacheStats::*moves) {
-    metrics_.moves.Add({{"kind", kind}})
-        .Increment(std::max<double>(0, surveyed_.*moves - before.*moves));
+  const auto since = [&](int64_t CacheStats::*count) {
+    return std::max<double>(0, surveyed_.*count - before.*count);
   };
-  count("demotion", &CacheStats::demotions);
-  count("promotion", &CacheStats::promotions);
+  for (const auto& [kind, count] :
+       {std::pair("demotion", &CacheStats::demotions),
+        {"promotion", &CacheStats::promotions},
+        {"recall", &CacheStats::recalls}}) {
+    metrics_.moves.Add({{"kind", kind}}).Increment(since(count));
+  }
+  metrics_.backing_faults.Increment(since(&CacheStats::backing_faults));
   return surveyed_;
 }
 

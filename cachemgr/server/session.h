@@ -30,6 +30,7 @@ struct Sequence {
   struct Seat {
     Quota::Share place;
     Quota::Share memory;
+    Quota::Share disk;
   };
 
   Sequence(uint64_t id, std::string rescue_name, Seat seat, Cache cache,

@@ -35,6 +35,12 @@ class CpuBackend : public Backend {
   absl::StatusOr<std::byte*> Allocate(int64_t bytes) override;
   void Free(std::byte* memory, int64_t bytes) override;
   void Discard(std::byte* memory, int64_t bytes) override;
+  absl::StatusOr<std::byte*> AllocateOnHost(int64_t bytes) override {
+    return Allocate(bytes);
+  }
+  void FreeOnHost(std::byte* memory, int64_t bytes) override {
+    Free(memory, bytes);
+  }
   void Upload(std::byte* to, std::span<const std::byte> from) override;
   void Download(std::span<std::byte> to, const std::byte* from) override;
 

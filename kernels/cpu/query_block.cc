@@ -136,6 +136,7 @@ void QueryBlock::Merge(const Isa& isa, Workspace& workspace) {
     for (int r = 0; r < rows; ++r) {
       const WindowSums& sums = sums_[w * rows + r];
       drawn.mass += sums.sum * inverse[r];
+      drawn.peak = std::max(drawn.peak, sums.sum * inverse[r]);
       drawn.far_square += sums.square * inverse[r] * inverse[r];
     }
     masses_[w] = drawn;
@@ -169,6 +170,7 @@ void QueryBlock::AddToReport() const {
     const int64_t page = spec.PageOf(windows_[w].position);
     if (page < 0) continue;
     totals[w].mass += masses_[w].mass;
+    totals[w].peak = std::max(totals[w].peak, masses_[w].peak);
     const int64_t age = query_page - page;
     if (age < kFarPages) continue;
     const int bucket = AgeBucket(age);

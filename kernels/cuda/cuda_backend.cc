@@ -81,6 +81,12 @@ class CudaBackend final : public Backend {
   }
   void Discard(std::byte* /*memory*/, int64_t /*bytes*/) override {}
 
+  absl::StatusOr<std::byte*> AllocateOnHost(int64_t bytes) override {
+    return queue_.AllocatePinned(bytes);
+  }
+  void FreeOnHost(std::byte* memory, int64_t /*bytes*/) override {
+    queue_.FreePinned(memory);
+  }
   void Upload(std::byte* to, std::span<const std::byte> from) override {
     queue_.Upload(to, from);
   }

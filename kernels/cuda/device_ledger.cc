@@ -18,7 +18,9 @@ DeviceLedger::DeviceLedger(WorkQueue& queue, int64_t& total_bytes,
     *job.report = {.windows = std::vector<WindowMass>(job.lasting_windows +
                                                       kMostPassingWindows)};
     heads_.push_back({job.report, static_cast<int64_t>(size)});
-    size += sizeof(HeadTotals) + std::span(job.report->windows).size_bytes();
+    size += RoundUp(
+        sizeof(HeadTotals) + std::span(job.report->windows).size_bytes(),
+        alignof(HeadTotals));
   }
   reports_.resize(size);
   std::vector<std::byte> image(size);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -72,6 +73,20 @@ void WorkQueue::ReleaseSpares() {
   spare_bytes_ = 0;
 }
 
+absl::StatusOr<std::byte*> WorkQueue::AllocatePinned(int64_t bytes) {
+  KVTIDE_RETURN_IF_ERROR(status_);
+  absl::StatusOr<std::byte*> memory = device_->Allocate(Memory::kPinned, bytes);
+  if (memory.ok()) pinned_[*memory + bytes] = *memory;
+  if (!absl::IsResourceExhausted(memory.status())) Check(memory.status());
+  return memory;
+}
+
+void WorkQueue::FreePinned(std::byte* memory) {
+  Wait(Mark());
+  pinned_.erase(pinned_.upper_bound(memory));
+  Check(device_->Free(Memory::kPinned, memory));
+}
+
 std::byte* WorkQueue::TakeFromRing(int64_t bytes) {
   if (ring_taken_ - ring_marked_ > kPieceBytes) Mark();
   int64_t start = RoundUp<int64_t>(ring_taken_, 16);
@@ -86,6 +101,12 @@ std::byte* WorkQueue::TakeFromRing(int64_t bytes) {
 }
 
 void WorkQueue::Upload(std::byte* to, std::span<const std::byte> from) {
+  if (const auto own = pinned_.upper_bound(from.data());
+      own != pinned_.end() && !std::less()(from.data(), own->second)) {
+    if (status_.ok())
+      Check(device_->Copy(to, from.data(), std::ssize(from), stream_));
+    return;
+  }
   for (int64_t at = 0; at < std::ssize(from) && status_.ok();
        at += kPieceBytes) {
     const int64_t bytes = std::min(kPieceBytes, std::ssize(from) - at);

@@ -44,7 +44,10 @@ class WorkQueue {
   absl::StatusOr<std::byte*> Allocate(int64_t bytes);
   void Free(std::byte* memory, int64_t bytes);
 
-  // `from` may change as soon as this returns.
+  absl::StatusOr<std::byte*> AllocatePinned(int64_t bytes);
+  void FreePinned(std::byte* memory);
+
+  // `from` may change as soon as this returns, unless AllocatePinned gave it.
   void Upload(std::byte* to, std::span<const std::byte> from);
   // `to` must live until a later ticket is reached, and is filled by then.
   void Download(std::span<std::byte> to, const std::byte* from);
@@ -87,7 +90,8 @@ class WorkQueue {
   Ticket reached_ = 0;
   std::vector<Event> idle_events_;
 
-  std::multimap<int64_t, std::byte*> spares_;  // By size.
+  std::map<const std::byte*, const std::byte*> pinned_;  // From end to start.
+  std::multimap<int64_t, std::byte*> spares_;            // By size.
   int64_t spare_bytes_ = 0;
 };
 

@@ -113,7 +113,9 @@ void BindOptions(nb::module_& m) {
       .def_rw("sink_tokens", &CacheOptions::sink_tokens)
       .def_rw("recent_tokens", &CacheOptions::recent_tokens)
       .def_rw("kv_types", &CacheOptions::kv_types)
-      .def_rw("model_id", &CacheOptions::model_id);
+      .def_rw("model_id", &CacheOptions::model_id)
+      .def_rw("backing", &CacheOptions::backing)
+      .def_rw("backing_limit", &CacheOptions::backing_limit);
   nb::class_<PoolOptions>(m, "PoolOptions")
       .def(nb::init())
       .def_rw("device", &PoolOptions::device)
@@ -133,7 +135,9 @@ void BindReports(nb::module_& m) {
       .def_ro("key_type", &TierSpan::key_type)
       .def_ro("value_type", &TierSpan::value_type)
       .def_ro("score", &TierSpan::score)
-      .def_ro("bytes", &TierSpan::bytes);
+      .def_ro("bytes", &TierSpan::bytes)
+      .def_ro("backed", &TierSpan::backed)
+      .def_ro("recalls", &TierSpan::recalls);
   nb::class_<CacheStats>(m, "CacheStats")
       .def_ro("tokens_seen", &CacheStats::tokens_seen)
       .def_ro("sealed_tokens", &CacheStats::sealed_tokens)
@@ -149,7 +153,12 @@ void BindReports(nb::module_& m) {
       .def_ro("cold_windows", &CacheStats::cold_windows)
       .def_ro("demotions", &CacheStats::demotions)
       .def_ro("promotions", &CacheStats::promotions)
-      .def_ro("promoted_bytes", &CacheStats::promoted_bytes);
+      .def_ro("promoted_bytes", &CacheStats::promoted_bytes)
+      .def_ro("backing_bytes", &CacheStats::backing_bytes)
+      .def_ro("backing_limit_bytes", &CacheStats::backing_limit_bytes)
+      .def_ro("recalls", &CacheStats::recalls)
+      .def_ro("backing_read_bytes", &CacheStats::backing_read_bytes)
+      .def_ro("backing_faults", &CacheStats::backing_faults);
 }
 
 void BindCache(nb::module_& m) {
@@ -222,15 +231,15 @@ void BindSnapshots(nb::module_& m) {
       "load",
       [](const nb::bytes& snapshot, const Pool& pool,
          const std::optional<std::string>& model,
-         const std::vector<LayerOptions>& layers) {
+         const std::vector<LayerOptions>& layers, const std::string& backing) {
         const absl::string_view bytes = View(snapshot);
+        std::string note;
         Cache cache = Unwrap(Unlocked([&] {
-          return Cache::Load(bytes, pool, {model, layers});
+          return Cache::Load(bytes, pool, {model, layers}, backing, &note);
         }));
-        return nb::make_tuple(std::move(cache),
-                              ToBytes(ReadSnapshotHeader(bytes)->note));
+        return nb::make_tuple(std::move(cache), ToBytes(note));
       },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   m.def("write_snapshot", [](const nb::bytes& path, const nb::bytes& snapshot) {
     const std::string name(View(path));
     const absl::string_view bytes = View(snapshot);

@@ -11,6 +11,10 @@ from kvtide._options import Layer
 from kvtide._reports import KeptRows, Stats, TierSpan
 
 
+def _fields(kind: type, native: object) -> dict[str, Any]:
+    return {field.name: getattr(native, field.name) for field in dataclasses.fields(kind)}
+
+
 class Cache:
     """The keys and values of one sequence, under a byte budget.
 
@@ -23,7 +27,8 @@ class Cache:
         budget: Bytes, a size such as "64MiB", or a share such as "10%" of a 16-bit cache of
             `max_tokens`.
         **options: `max_tokens`, `policy`, `hot_dtype`, `sink_tokens`, `recent_tokens`, `kv_types`,
-            `model_id`, `device`, `threads` and `kernels`; see docs/api.md.
+            `model_id`, `backing`, `backing_limit`, `device`, `threads` and `kernels`;
+            see docs/api.md.
     """
 
     def __init__(self, layers: int | Sequence[Layer], *, budget: str | int, **options: Any) -> None:
@@ -38,16 +43,19 @@ class Cache:
         *,
         model_id: str | None = None,
         layers: Sequence[Layer] = (),
+        backing: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> "Cache":
         """The cache that `to_bytes` was called on, with its note in `note`.
 
-        `model_id` and `layers`, if given, must be the snapshot's. The options are `device`,
-        `threads` and `kernels`. A corrupt snapshot raises SnapshotError.
+        `model_id` and `layers`, if given, must be the snapshot's. If the cache had a backing store,
+        its exact pages go to `backing`, or else to memory. The options are `device`, `threads` and
+        `kernels`. A corrupt snapshot raises SnapshotError.
         """
         pool = _core.Pool.create(_options.pool_options(options))
         cache = object.__new__(cls)
-        cache._hold(pool, *_core.load(snapshot, pool, model_id, _options.native_layers(layers)))
+        shapes, place = _options.native_layers(layers), _options.backing_place(backing)
+        cache._hold(pool, *_core.load(snapshot, pool, model_id, shapes, place))
         return cache
 
     @classmethod
@@ -101,7 +109,8 @@ class Cache:
     def pin(self, start: int, end: int) -> None:
         """Keeps the positions [start, end) hot from now on; they may lie in the future.
 
-        What is warm in them is promoted, though its lost bits do not return. What is cold stays so.
+        What is warm in them is promoted, though its lost bits return only from a backing store.
+        What is cold stays so.
         """
         self._native.pin(start, end)
 
@@ -128,7 +137,7 @@ class Cache:
         """For each KV head of the layer, spans in order that cover every position seen."""
         return [
             [
-                TierSpan(s.start, s.end, s.tier.name, s.key_type, s.value_type, s.score, s.bytes)
+                TierSpan(**_fields(TierSpan, s) | {"tier": s.tier.name})
                 for s in self._native.tiers(layer, head)
             ]
             for head in range(self._layer(layer).kv_heads)
@@ -136,8 +145,7 @@ class Cache:
 
     def stats(self) -> Stats:
         """The tokens, bytes and windows of the sequence."""
-        native = self._native.stats()
-        return Stats(*(getattr(native, field.name) for field in dataclasses.fields(Stats)))
+        return Stats(**_fields(Stats, self._native.stats()))
 
     def __copy__(self) -> "Cache":
         return self.fork()

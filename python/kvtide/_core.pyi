@@ -58,7 +58,12 @@ class Cache:
 
 def save(cache: Cache, note: bytes, /) -> bytes: ...
 def load(
-    snapshot: bytes, pool: Pool, model_id: str | None, layers: Sequence[LayerOptions], /
+    snapshot: bytes,
+    pool: Pool,
+    model_id: str | None,
+    layers: Sequence[LayerOptions],
+    backing: str,
+    /,
 ) -> tuple[Cache, bytes]: ...
 def write_snapshot(path: bytes, snapshot: bytes, /) -> None: ...
 def read_snapshot(path: bytes, /) -> bytes: ...

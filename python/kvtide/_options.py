@@ -2,7 +2,9 @@
 
 import dataclasses
 import numbers
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 from kvtide import _core
@@ -43,6 +45,8 @@ class Options(TypedDict, total=False):
     recent_tokens: int | None
     kv_types: str | Sequence[str] | None
     model_id: str | None
+    backing: str | os.PathLike[str] | None
+    backing_limit: str | int | None
     device: str | None
     threads: int | None
     kernels: str | None
@@ -57,6 +61,7 @@ _EXPECTED = {
     "kernels": "a name",
     "model_id": "text",
     "budget": 'a number of bytes, or text like "64MiB" or "10%"',
+    "backing_limit": 'a number of bytes, or text like "1GiB"',
     "kv_types": 'text like "tide8/tide4"',
     "scale": "a number",
     "soft_cap": "a number",
@@ -119,6 +124,15 @@ def pool_options(options: Mapping[str, Any]) -> _core.PoolOptions:
     return pool
 
 
+def backing_place(backing: Any) -> str:
+    """A path object always names a directory, even one called "memory"."""
+    if isinstance(backing, os.PathLike):
+        return str(Path(backing).absolute())
+    if not isinstance(backing, str | None):
+        raise TypeError(f'backing is {backing!r}, but must be "memory" or a directory')
+    return backing or ""
+
+
 def translate(
     layers: int | Sequence[Layer], budget: str | int, options: Mapping[str, Any]
 ) -> tuple[_core.CacheOptions, _core.PoolOptions]:
@@ -130,7 +144,11 @@ def translate(
 
     if isinstance(budget, float) and 0 < budget < 1:
         raise ValueError(f'budget is {budget} bytes; for a share, write "{100 * budget:g}%"')
-    given["budget"] = str(budget) if isinstance(budget, numbers.Real) else budget
+    given["budget"] = budget
+    for size in ("budget", "backing_limit"):
+        if isinstance(given.get(size), numbers.Real):
+            given[size] = str(given[size])
+    given["backing"] = backing_place(given.get("backing"))
     if "hot_dtype" in given:
         given["hot_dtype"] = str(given["hot_dtype"]).removeprefix("torch.")
     if isinstance(given.get("kv_types"), list | tuple):

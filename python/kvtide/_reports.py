@@ -13,8 +13,8 @@ class Stats(Mapping[str, int]):
     """The counters of one sequence, as attributes or as a mapping.
 
     Windows are counted for each layer and KV head. `used_bytes` is the sum of the hot, warm and
-    overhead bytes. `scratch_bytes` is working memory outside the budget. Truncation reaches back
-    to `sealed_tokens`.
+    overhead bytes. `scratch_bytes` and `backing_bytes` are outside the budget. Truncation reaches
+    back to `sealed_tokens`.
     """
 
     tokens_seen: int
@@ -32,6 +32,11 @@ class Stats(Mapping[str, int]):
     demotions: int
     promotions: int
     promoted_bytes: int
+    backing_bytes: int
+    backing_limit_bytes: int
+    recalls: int
+    backing_read_bytes: int
+    backing_faults: int
 
     def __getitem__(self, name: str) -> int:
         value: int = vars(self)[name]
@@ -54,6 +59,8 @@ class TierSpan:
         score: The attention that a living window has drawn, over all queries so far and the query
             heads of its group.
         bytes: The size of its pages.
+        backed: Whether the backing store has its exact page.
+        recalls: The steps in which that page was read back and attended.
     """
 
     start: int
@@ -63,6 +70,8 @@ class TierSpan:
     value_type: str
     score: float
     bytes: int
+    backed: bool
+    recalls: int
 
 
 class KeptRows(NamedTuple):

@@ -72,6 +72,11 @@ void DefineCacheOptions(CLI::App& app, ReplayCommand& command) {
       ->transform(AtLeast(0));
   app.add_option("--kv-types", options.kv_types,
                  "formats for the fixed policy, such as tide8/tide4");
+  app.add_option(
+      "--backing", options.backing,
+      "memory or a folder: where adaptive and fixed keep exact pages");
+  app.add_option("--backing-limit", options.backing_limit,
+                 "a size or a share (default: 16 times the budget)");
   app.add_option("--threads", options.threads,
                  "(default: one a processor, at most 8)")
       ->transform(AtLeast(1));

@@ -58,11 +58,14 @@ constexpr struct {
     {"  hot", "", Bytes<&Metrics::peak_hot_bytes>},
     {"  warm", "", Bytes<&Metrics::peak_warm_bytes>},
     {"  overhead", "", Bytes<&Metrics::peak_overhead_bytes>},
-    {"promotions", "Warm windows made hot", Count<&Metrics::promotions>},
+    {"promotions", "Windows moved up", Count<&Metrics::promotions>},
+    {"recalls", "Exact pages read back and attended", Count<&Metrics::recalls>},
     {"warm hits", "Warm windows that evict had deleted, and a query wanted",
      Count<&Metrics::warm_hits>},
-    {"recovery bytes", "The warm pages behind those two",
+    {"recovery bytes", "The pages read for those three",
      Bytes<&Metrics::recovery_bytes>},
+    {"backing bytes", "The most in the backing store, outside the budget",
+     Bytes<&Metrics::peak_backing_bytes>},
 };
 
 std::string Counted(uint64_t count, absl::string_view noun) {

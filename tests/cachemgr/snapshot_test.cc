@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/crc32c.h"
@@ -92,20 +93,22 @@ TEST(Damage, IsDataLossAndALaterVersionIsToldApart) {
     }
   }
   std::string later = snapshot;
-  later[8] = 2;
+  later[8] = 99;
   MendChecksum(later);
   EXPECT_THAT(Cache::Load(later, cache.pool()).status(),
-              FailsWith(StatusCode::kUnimplemented, "version 2"));
+              FailsWith(StatusCode::kUnimplemented, "version 99"));
 }
 
 // Under the sanitizers, this is the test that a forger cannot corrupt memory.
 TEST(Damage, ForgedSnapshotsAreRefusedOrKeepTheirBudget) {
   test::Random random(2);
   int loaded = 0;
-  for (const char* policy : {"adaptive", "qevict", "fixed"}) {
+  for (const auto& [policy, backing] :
+       {std::pair("adaptive", ""), {"qevict", ""}, {"fixed", kMemoryBacking}}) {
     Cache cache = NewCache({.layers = {{2, 2, 8}, {1, 1, 8}},
                             .budget = "20KiB",
-                            .policy = policy});
+                            .policy = policy,
+                            .backing = backing});
     ASSERT_THAT(cache.Pin(40, 41), IsOk());
     Feed(cache, 230, 23, random);
     const std::string snapshot = cache.Save().value();

@@ -13,9 +13,9 @@ from kvtide.hf._runner import Runner
 from sidecar import valkey
 
 
-@pytest.mark.parametrize("policy", ["adaptive", "qevict"])
-def test_the_frozen_snapshots_open_whole(policy):
-    path = TESTDATA / f"snapshot-v1-{policy}.kvtide"
+@pytest.mark.parametrize("sample", ["v1-adaptive", "v1-qevict", "v2-backed"])
+def test_the_frozen_snapshots_open_whole(sample):
+    path = TESTDATA / f"snapshot-{sample}.kvtide"
     cache = kvtide.Cache.load(path, model_id="sample")
     noted = json.loads(cache.note)
     assert {name: cache.stats()[name] for name in noted["stats"]} == noted["stats"]

@@ -158,6 +158,8 @@ def test_every_metric_matches_numpy(trace, real_trace, replay, policy):
             "median_output_error": np.median(errors(len(exact))),
             "global_lir": global_lir(trace, run),
             "churn": churn(trace, run),
+            "recalls": 0,
+            "peak_backing_bytes": 0,
             "peak_bytes": last.peak_bytes,
             "peak_hot_bytes": max(stats.hot_bytes for stats in run.stats),
             "peak_warm_bytes": max(stats.warm_bytes for stats in run.stats),

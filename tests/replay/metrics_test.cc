@@ -80,6 +80,17 @@ TEST(EpisodesTest, CountsRunsOfFourAndTheirRescues) {
   EXPECT_EQ(episodes.rescued(), 1);
 }
 
+TEST(EpisodesTest, ARecallIsARescue) {
+  Episodes episodes;
+  for (const int recalls : {0, 0, 0, 0, 2, 2, 2, 2, 2}) {
+    TierMap map = Map("whh");
+    map.windows[0].recalls = recalls;
+    episodes.Observe(map);
+  }
+  EXPECT_EQ(episodes.eligible(), 2);
+  EXPECT_EQ(episodes.rescued(), 1);
+}
+
 TEST(WarmRefugesTest, CountsOnlyTokensThatOrdinaryEvictionDeleted) {
   // Ours are [5, 9), [9, 13) and [13, 17). It has deleted 7, 8, 11, 12, 13, 14.
   const WarmRefuges refuges(Map("wwh", 5, 4), Map("hchcch"));

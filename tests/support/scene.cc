@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 #include <tuple>
 
@@ -130,6 +131,10 @@ void Head::AddWeights(const std::vector<double>& weights, int64_t position,
   size_t row = 4;
   for (size_t w = 1; w < views_.size(); ++w) {
     const int64_t age = (position - 4) / 32 - (views_[w].position - 4) / 32;
+    const auto first = weights.begin() + row;
+    report.windows[w].peak =
+        std::max<float>(report.windows[w].peak,
+                        std::accumulate(first, first + views_[w].tokens, 0.0));
     for (int t = 0; t < views_[w].tokens; ++t) {
       const double p = weights[row++];
       report.windows[w].mass += static_cast<float>(p);
@@ -178,6 +183,7 @@ absl::Status Head::Check(const Result& result, double tolerance) const {
   };
   compare("the output", output, tolerance);
   compare("mass", column(&WindowMass::mass), tolerance);
+  compare("peak", column(&WindowMass::peak), 2 * tolerance);
   compare("far_square", column(&WindowMass::far_square), 2 * tolerance);
   compare("square_by_age", squares, 2 * tolerance);
   if (scene_.sliding_window == 0) compare("pairs_by_age", pairs, 1e-6);

@@ -89,16 +89,19 @@ KVTIDE_DEVICE void TallyWindow(const QueryBlock& block, int w,
   if (page < 0) return;
   float mass = 0;
   float square = 0;
+  float peak = 0;
   for (int row = 0; row < block.rows; ++row) {
     const RowSum all = At(block.row_sums, row);
     const WindowSums own =
         At(block.window_sums, int64_t{row} * block.windows + w);
     const float share = Exp(own.max - all.max) / all.sum;
     mass += own.sum * share;
+    peak = fmaxf(peak, own.sum * share);
     square += own.square * share * share;
   }
   WindowMass& drawn = At(job.masses, block.first_window + w);
   drawn.mass += mass;
+  drawn.peak = fmaxf(drawn.peak, peak);
   const int64_t age = job.spec.PageOf(job.position + block.first_token) - page;
   if (age < kFarPages) return;
   drawn.far_square += square;

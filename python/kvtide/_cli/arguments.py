@@ -48,6 +48,11 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
         "--recent-tokens", type=at_least(0), help="newest tokens kept hot (default: 32)"
     )
     group.add_argument("--kv-types", help="formats for the fixed policy, such as tide8/tide4")
+    group.add_argument(
+        "--backing",
+        help="memory or a folder: where warm windows keep their exact pages, to recall them",
+    )
+    group.add_argument("--backing-limit", help="a size or a share (default: 16 times the budget)")
     group.add_argument("--threads", type=at_least(1), help="the cache's threads (default: torch's)")
     group.add_argument("--kernels", help="avx2 or reference (default: the fastest available)")
 
@@ -59,6 +64,8 @@ def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
         sink_tokens=arguments.sink_tokens,
         recent_tokens=arguments.recent_tokens,
         kv_types=arguments.kv_types,
+        backing=arguments.backing,
+        backing_limit=arguments.backing_limit,
         device=arguments.device,
         threads=arguments.threads,
         kernels=arguments.kernels,
@@ -68,6 +75,7 @@ def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
 def check_early(budget: str, options: Options) -> None:
     """Raises what is wrong with the options whatever the model, before a model is loaded."""
     shape = {"query_heads": 1, "kv_heads": 1, "head_dim": 64, "max_tokens": 1}
+    Cache(1024, budget="1TiB", **shape, **options)
     try:
         Cache(1024, budget=budget, **shape, **options)
     except ValueError as error:

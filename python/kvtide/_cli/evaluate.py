@@ -28,6 +28,8 @@ EXAMPLE = (
 )
 
 _DEFAULT_TOKENS = 4096
+_TAKE_BACKING = frozenset(["adaptive", "fixed"])
+_UNBACKED = Options(backing=None, backing_limit=None)
 _QUESTION_TOKENS = 24  # Enough for one question, with any tokenizer tried.
 
 
@@ -63,12 +65,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_cache(parser)
 
 
-def _options(arguments: argparse.Namespace, policy: str) -> Options:
-    """With `fixed` among the policies, --kv-types is for that one alone."""
+def _variants(arguments: argparse.Namespace, policy: str) -> dict[str, Options]:
+    """By name. An option goes only to the policies that take it, if any of them is listed."""
     options = shared.cache_options(arguments, policy)
     if policy != "fixed" and "fixed" in arguments.policy:
         options["kv_types"] = None
-    return options
+    if arguments.backing is None or not _TAKE_BACKING.intersection(arguments.policy):
+        return {policy: options}
+    backed = {f"{policy}+backing": options} if policy in _TAKE_BACKING else {}
+    return {policy: options | _UNBACKED} | backed
 
 
 def _passages(
@@ -125,6 +130,13 @@ def _print_results(results: Sequence["Result"], free_tokens: int) -> None:
         "\n'lossless' is kvtide with room for everything: the noise floor."
         "\n'same' is the median number of greedy tokens before the first that differs."
     )
+    for r in results:
+        if r.backing_bytes:
+            print(
+                f"{r.policy} at {r.budget} also stores {format_bytes(r.backing_bytes)}; a scored "
+                f"token makes {r.recalls_per_token:.1f} recalls, and reads "
+                f"{format_bytes(round(r.read_bytes_per_token))}."
+            )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -132,9 +144,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--facts is {arguments.facts}, but a passage takes at most {len(NAMES)}")
     texts = [read_text(path) for path in arguments.texts]
     arguments.policy = arguments.policy or ["adaptive", "qevict"]
-    pairs = [(p, b) for p in arguments.policy for b in arguments.budget or ["20%", "10%"]]
-    for policy, budget in pairs:
-        shared.check_early(budget, _options(arguments, policy))
+    settings = [
+        (name, budget, options)
+        for policy in arguments.policy
+        for name, options in _variants(arguments, policy).items()
+        for budget in arguments.budget or ["20%", "10%"]
+    ]
+    for _, budget, options in settings:
+        shared.check_early(budget, options)
     if arguments.plot:
         require("hf", "matplotlib", "torch", "transformers")
         from kvtide._eval import plot
@@ -149,11 +166,11 @@ def run(arguments: argparse.Namespace) -> None:
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
     passages = _passages(runner, texts, arguments)
     tokens = len(passages[0].context)
-    lossless = shared.cache_options(arguments, "adaptive") | Options(kv_types=None)
+    lossless = shared.cache_options(arguments, "adaptive") | Options(kv_types=None) | _UNBACKED
     arms = [Arm("lossless", "", TideCache(runner.model, "1TiB", **lossless))]
-    for policy, budget in pairs:
-        options = _options(arguments, policy) | Options(max_tokens=tokens)
-        arms.append(Arm(policy, budget, TideCache(runner.model, budget, **options)))
+    for name, budget, options in settings:
+        sized = options | Options(max_tokens=tokens)
+        arms.append(Arm(name, budget, TideCache(runner.model, budget, **sized)))
     protocol = Protocol(arguments.chunk, arguments.scored, arguments.step, arguments.free_tokens)
     with progress("evaluating", (len(arms) + 1) * len(passages) * tokens) as advance:
         results = compare(runner, arms, passages, protocol, advance)

@@ -64,6 +64,11 @@ def _print_memory(stats: Stats, kernels: str) -> None:
         f"\n{stats.tokens_seen:,} tokens, with a peak of {format_bytes(stats.peak_bytes)} "
         f"for a budget of {format_bytes(stats.budget_bytes)}, on the {kernels} kernels."
     )
+    if stats.backing_limit_bytes:
+        print(
+            f"The backing store holds {format_bytes(stats.backing_bytes)} more; there were "
+            f"{stats.recalls:,} recalls, and {format_bytes(stats.backing_read_bytes)} was read."
+        )
 
 
 def _connect(arguments: argparse.Namespace) -> "Client | None":
@@ -103,7 +108,9 @@ def run(arguments: argparse.Namespace) -> None:
     document = "" if arguments.document is None else read_text(arguments.document).strip() + "\n\n"
     budget = "10%" if arguments.budget is None else arguments.budget
     options = shared.cache_options(arguments, arguments.policy)
-    shared.check_early(budget, options)
+    # A sidecar knows its own places for a backing store.
+    remote_backing = arguments.server is not None and arguments.backing is not None
+    shared.check_early(budget, options | {"backing": "memory"} if remote_backing else options)
     client = _connect(arguments)
     if client is not None:
         options["device"] = None

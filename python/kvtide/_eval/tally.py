@@ -28,6 +28,9 @@ class Result:
     facts_recalled: int
     facts_asked: int
     first_divergence: list[int]
+    backing_bytes: int
+    recalls_per_token: float
+    read_bytes_per_token: float
 
 
 def _blocks(values: NDArray[np.float64]) -> list[NDArray[np.float64]]:
@@ -50,6 +53,9 @@ class Tally:
     budget: str
     budget_bytes: int = 0
     peak_bytes: int = 0
+    backing_bytes: int = 0
+    recalls: int = 0
+    read_bytes: int = 0
     kl: list[list[float]] = dataclasses.field(default_factory=list)
     agreed: list[bool] = dataclasses.field(default_factory=list)
     recalled: list[bool] = dataclasses.field(default_factory=list)
@@ -63,6 +69,9 @@ class Tally:
         self.recalled += trial.recalled
         self.first_divergence.append(len(trial.free_run))
         self.peak_bytes = max(self.peak_bytes, trial.peak_bytes)
+        self.backing_bytes = max(self.backing_bytes, trial.backing_bytes)
+        self.recalls += trial.recalls
+        self.read_bytes += trial.read_bytes
 
     def result(self) -> Result:
         kl = np.array(self.kl)
@@ -81,4 +90,7 @@ class Tally:
             facts_recalled=sum(self.recalled),
             facts_asked=len(self.recalled),
             first_divergence=self.first_divergence,
+            backing_bytes=self.backing_bytes,
+            recalls_per_token=self.recalls / kl.size,
+            read_bytes_per_token=self.read_bytes / kl.size,
         )

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,12 +32,22 @@ class Trial:
         recalled: For each fact, whether every token of its code was the model's first choice.
         free_run: The greedy continuation of the context, as far as it agrees with the reference.
         peak_bytes: Everything that the cache held; for the stock cache, its context at 16 bits.
+        backing_bytes: In its backing store, at the end of the context.
+        recalls: Over the scored tokens. Likewise `read_bytes`, from the backing store.
     """
 
     log_probs: torch.Tensor
     recalled: list[bool]
     free_run: list[int]
     peak_bytes: int
+    backing_bytes: int = 0
+    recalls: int = 0
+    read_bytes: int = 0
+
+
+def _stats(cache: Any) -> Counter[str]:
+    """All zero for a stock cache."""
+    return Counter(cache.stats() if isinstance(cache, TideCache) else {})
 
 
 def _logits(runner: Runner, cache: Any, tokens: Sequence[int], step: int) -> torch.Tensor:
@@ -68,7 +79,9 @@ def play(
 ) -> Trial:
     """`advance` is told of the context's tokens as they are read."""
     runner.read(cache, passage.context[: -protocol.scored], protocol.chunk, advance)
+    before = _stats(cache)
     logits = _logits(runner, cache, passage.context[-protocol.scored :], protocol.step)
+    after = _stats(cache)
     dense_bytes = stock_bytes(cache)
     free_run = _free_run(runner, copy.deepcopy(cache), logits[-1], protocol.free_tokens, reference)
     recalled = []
@@ -78,5 +91,12 @@ def play(
             all(chosen[i - 1] == passage.questions[i] for i in answer) for answer in passage.answers
         ]
     advance(protocol.scored)
-    peak_bytes = cache.stats().peak_bytes if isinstance(cache, TideCache) else dense_bytes
-    return Trial(logits.log_softmax(-1), recalled, free_run, peak_bytes)
+    return Trial(
+        logits.log_softmax(-1),
+        recalled,
+        free_run,
+        _stats(cache)["peak_bytes"] or dense_bytes,
+        after["backing_bytes"],
+        after["recalls"] - before["recalls"],
+        after["backing_read_bytes"] - before["backing_read_bytes"],
+    )

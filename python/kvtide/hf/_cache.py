@@ -78,11 +78,11 @@ class TideCache(transformers.Cache):
         given = {name: value for name, value in options.items() if value is not None}
         settings = defaults | given
         self._expected: dict[str, Any] = {"model_id": settings["model_id"], "layers": shapes}
-        self._pool_options: dict[str, Any] = {}
+        self._load_options: dict[str, Any] = {}
         cache: AnyCache
         if server is None:
             settings = {"device": device, "threads": torch.get_num_threads()} | settings
-            self._pool_options = {name: settings.get(name) for name in POOL_OPTIONS}
+            self._load_options = {name: settings.get(name) for name in (*POOL_OPTIONS, "backing")}
             cache = Cache(shapes, budget=budget, **settings)
         else:
             from kvtide.client import connect
@@ -116,7 +116,7 @@ class TideCache(transformers.Cache):
     def load(self, path: str | os.PathLike[str]) -> bytes:
         """Becomes what was saved for this model, budget and all. Gives its note."""
         self._check_kind(Cache)
-        return self._become(Cache.load(path, **self._expected, **self._pool_options))
+        return self._become(Cache.load(path, **self._expected, **self._load_options))
 
     def park(self, name: str, *, note: bytes = b"") -> None:
         """As `save`, into the server's store. The cache is then empty."""

@@ -1,0 +1,101 @@
+#ifndef KVTIDE_CACHEMGR_INTERNAL_BACKING_STORE_H_
+#define KVTIDE_CACHEMGR_INTERNAL_BACKING_STORE_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "cachemgr/internal/backing/medium.h"
+
+namespace kvtide::internal {
+
+// Immutable, checksummed records on a medium. The caches of a pool share one
+// store for each place, and use it under the pool's lock. A record that fails
+// is lost for good, and the first such failure is told on standard error.
+class BackingStore {
+ public:
+  // Put waits while this much is still to be written.
+  static constexpr int64_t kQueueBytes = 8 << 20;
+
+  // Its space is free again once nothing refers to it. It must not outlive the
+  // store.
+  class Record {
+   public:
+    Record(BackingStore& store, std::span<const std::byte> bytes);
+    Record(const Record&) = delete;
+    Record& operator=(const Record&) = delete;
+    ~Record() { store_.Release(*this); }
+
+    bool lost() const { return lost_; }
+
+   private:
+    friend class BackingStore;
+
+    BackingStore& store_;
+    const int64_t offset_;
+    const int size_;
+    const uint32_t checksum_;
+    std::atomic<bool> lost_ = false;
+    std::atomic<bool> queued_ = false;
+  };
+
+  explicit BackingStore(std::unique_ptr<Medium> medium)
+      : medium_(std::move(medium)) {}
+  BackingStore(const BackingStore&) = delete;
+  BackingStore& operator=(const BackingStore&) = delete;
+  ~BackingStore();
+
+  // At most kMediumChunkBytes. A slow medium is written to later.
+  std::shared_ptr<Record> Put(std::vector<std::byte> bytes);
+  // Nothing if it is lost. The bytes may be in `room`, and last until the next
+  // call.
+  std::optional<std::span<const std::byte>> Get(Record& record,
+                                                std::vector<std::byte>& room);
+
+  int64_t losses() const { return losses_; }
+  int64_t scratch_bytes() const {
+    return medium_->writes_slowly() ? kQueueBytes : 0;
+  }
+
+ private:
+  struct Write {
+    Record* record;  // Null once it has been released.
+    int64_t offset;
+    std::vector<std::byte> bytes;
+  };
+
+  int64_t Place(int size);
+  void Release(const Record& record);
+  void Lose(Record& record, const absl::Status& cause);
+  bool CopyQueued(const Record& record, std::vector<std::byte>& room);
+  void WriteQueued();
+
+  const std::unique_ptr<Medium> medium_;
+  int64_t records_ = 0;
+  int64_t end_ = 0;
+  std::map<int, std::vector<int64_t>> holes_;  // By size.
+  std::atomic<int64_t> losses_ = 0;
+  std::thread writer_;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable changed_;
+  // In order, so a place that is used again ends with its latest bytes. The
+  // first stays here while it is being written.
+  std::deque<Write> queue_;
+  int64_t queued_bytes_ = 0;
+  bool stopping_ = false;
+};
+
+}  // namespace kvtide::internal
+
+#endif  // KVTIDE_CACHEMGR_INTERNAL_BACKING_STORE_H_
