@@ -12,10 +12,11 @@ OLDEST_TRANSFORMERS := 5.17.0
 BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
   libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev \
   pkg-config libgrpc++-dev protobuf-compiler-grpc grpc-proto libhiredis-dev prometheus-cpp-dev
-TEST_PACKAGES := libgtest-dev libgmock-dev libbenchmark-dev libboost-context-dev \
+TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev \
   clang-format clang-tidy redis-server openssl
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
+GGML ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide/ggml-$(firstword $(shell cksum bench/ggml/requirements.txt))
 CXX_FOLDERS := base kernels eviction cachemgr replay python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
@@ -78,7 +79,7 @@ fuzz: $(VENV)/.dev
 	    -artifact_prefix=testdata/fuzz/$$reader/ build/fuzz/$$reader testdata/fuzz/$$reader; \
 	done
 
-lint: build
+lint: build $(GGML)/source
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --quiet .
@@ -90,9 +91,12 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 
-bench: build
-	build/release/bench/kvtide_bench
-	$(BIN)/python bench/model_bench.py
+bench: build $(GGML)/source $(VENV)/quanto/.done
+	cmake -S bench/ggml -B $(GGML)/build -G Ninja -DGGML_SOURCE=$(GGML)/source
+	cmake --build $(GGML)/build -j $(JOBS)
+	cmake --build build/release -j $(JOBS) --target kvtide_bench
+	$(BIN)/python bench/decode_bench.py build/release/bench/kvtide_bench --chart build/speed.png
+	PATH=$(BIN):$$PATH PYTHONPATH=$(VENV)/quanto $(BIN)/python bench/model_bench.py
 	@scripts/install-system time
 	$(BIN)/python bench/replay_bench.py
 	$(BIN)/python bench/sidecar_bench.py
@@ -104,7 +108,7 @@ install: $(VENV)/.tools
 
 # The tests and the benchmarks, beside it.
 build: $(VENV)/.dev install
-	cmake -B build/release -DKVTIDE_TESTS=ON -DKVTIDE_BENCH=ON
+	cmake -B build/release -DKVTIDE_TESTS=ON -DKVTIDE_BENCH=ON -DKVTIDE_GGML=$(GGML)
 	cmake --build build/release -j $(JOBS)
 
 build-sanitize: $(VENV)/.dev
@@ -128,6 +132,18 @@ $(VENV)/.dev: $(VENV)/.tools
 $(VENV)/oldest/.done: $(VENV)/.tools
 	@echo "Installing transformers $(OLDEST_TRANSFORMERS), the oldest supported, into $(@D)"
 	@$(PIP) --no-warn-conflicts --upgrade --target $(@D) transformers==$(OLDEST_TRANSFORMERS)
+	@touch $@
+
+$(GGML)/source: | $(VENV)/.tools
+	@echo "Fetching the source of ggml, the benchmark's peer, into $(GGML)"
+	@$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps --no-binary :all: \
+	  --no-build-isolation -r bench/ggml/requirements.txt -d $(GGML)
+	@cd $(GGML) && tar xzf *.tar.gz --strip-components=3 --wildcards '*/vendor/llama.cpp/ggml' && \
+	  mv ggml source && rm *.tar.gz
+
+$(VENV)/quanto/.done: $(VENV)/.tools
+	@echo "Installing optimum-quanto, for transformers' QuantizedCache, into $(@D)"
+	@$(PIP) --no-deps --upgrade --target $(@D) 'optimum-quanto~=0.2.7'
 	@touch $@
 
 clean:

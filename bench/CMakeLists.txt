@@ -4,8 +4,13 @@ if(NOT KVTIDE_BENCH)
   return()
 endif()
 
-find_package(benchmark REQUIRED)
-
-add_executable(kvtide_bench decode_bench.cc workload.cc)
+set(KVTIDE_GGML "" CACHE PATH "Holds ggml's source/, and its build/ from bench/ggml")
+add_executable(kvtide_bench EXCLUDE_FROM_ALL
+  cache_contender.cc
+  contender.cc
+  decode_bench.cc
+  ggml_contender.cc)
+target_include_directories(kvtide_bench SYSTEM PRIVATE ${KVTIDE_GGML}/source/include)
 target_link_libraries(kvtide_bench PRIVATE
-  kvtide_cachemgr kvtide_kernels benchmark::benchmark)
+  kvtide_cachemgr kvtide_kernels CLI11::CLI11 nlohmann_json::nlohmann_json
+  ${KVTIDE_GGML}/build/ggml/src/libggml-cpu.a ${KVTIDE_GGML}/build/ggml/src/libggml-base.a)

@@ -1,86 +1,181 @@
-// One decode step of one layer through Cache, on one thread, with statistics
-// and routing. Each step alternates with a plain read of the same cache in f16,
-// and `vs_read` is the ratio of their total times. The read also clears the
-// processor's caches.
+// Times the decode steps of several KV caches in turn, and prints every time as
+// JSON for decode_bench.py. Each step starts with cold processor caches.
 
-#include <benchmark/benchmark.h>
+#include <unistd.h>
 
-#include <chrono>
+#include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdint>
+#include <exception>
+#include <filesystem>
+#include <iostream>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "bench/workload.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "base/status_macros.h"
+#include "bench/contender.h"
+#include "cachemgr/internal/backends.h"
 
 namespace kvtide::bench {
 namespace {
 
-constexpr int64_t kTokens = 32'768;
-constexpr int kSteps = 64;  // Two windows, and so two routings.
+// Both sides round queries to 8 bits for their narrow formats.
+constexpr double kMostError = 0.02;
+// The peer is slow and has no routing to amortise, so it takes fewer turns.
+constexpr int kPeerStride = 16;
 
-CacheOptions Options(const std::string& policy, const std::string& budget,
-                     const std::string& kv_types = "") {
-  return {.layers = {{.query_heads = 32, .kv_heads = 8, .head_dim = 128}},
-          .budget = budget,
-          .max_tokens = kTokens,
-          .policy = policy,
-          .kv_types = kv_types};
+struct Options {
+  Shape shape;
+  std::string kernels;
+  int steps = 160;
+  std::vector<std::string> names;
+};
+
+struct Entrant {
+  std::unique_ptr<Contender> contender;
+  nlohmann::json& record;
+};
+
+MadeContender MakeNamed(const Options& options, absl::string_view name) {
+  if (absl::ConsumePrefix(&name, "ggml-")) {
+    return MakeGgml(options.shape, std::string(name));
+  }
+  const PoolOptions pool = {
+      .threads = absl::ConsumeSuffix(&name, "-x2") ? 2 : 1,
+      .kernels = options.kernels};
+  CacheOptions cache = {.budget = "1TiB"};
+  if (absl::ConsumeSuffix(&name, "-backed")) {
+    cache.backing = std::filesystem::current_path();
+  }
+  if (name == "adaptive") {
+    cache.budget = "10%";
+  } else if (name != "hot") {
+    cache.policy = "fixed";
+    cache.kv_types = std::string(name);
+  }
+  return MakeCache(options.shape, cache, pool);
 }
 
+// Reads several parts side by side, which is faster than one long stream.
 #if defined(__x86_64__)
-__attribute__((target_clones("avx2", "default")))
+__attribute__((target_clones("avx512f", "avx2", "default")))
 #endif
 uint64_t
-ReadAll(const std::vector<uint64_t>& words) {
+ReadAll(std::span<const uint64_t> words) {
+  const size_t part = words.size() / 4;
   uint64_t sum = 0;
-  for (const uint64_t word : words) sum += word;
+  for (size_t i = 0; i < part; ++i) {
+    sum +=
+        words[i] + words[part + i] + words[2 * part + i] + words[3 * part + i];
+  }
   return sum;
 }
 
-template <typename Work>
-double Seconds(Work work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start)
-      .count();
-}
-
-void Decode(benchmark::State& state, const CacheOptions& options) {
-  Workload workload(options, state.range(0), 1);
-  const std::vector<uint64_t> dense(
-      kTokens * 8 * 128 * 2 * 2 / sizeof(uint64_t), 1);
-  double ours = 0;
-  double read = 0;
-  for ([[maybe_unused]] auto step : state) {
-    read += Seconds([&] { benchmark::DoNotOptimize(ReadAll(dense)); });
-    const double seconds = Seconds([&] { workload.Step(); });
-    state.SetIterationTime(seconds);
-    ours += seconds;
+// Memory whose reading pushes all else out of the processor's caches.
+class Sweep {
+ public:
+  explicit Sweep(int64_t bytes) : words_(bytes / sizeof(uint64_t), 1) {}
+  double Read() {
+    return Seconds([&] { sum_ = ReadAll(words_); });
   }
-  state.counters["read_ms"] = 1e3 * read / kSteps;
-  state.counters["vs_read"] = ours / read;
-  state.SetLabel(workload.cache().pool().kernels());
+
+ private:
+  std::vector<uint64_t> words_;
+  volatile uint64_t sum_ = 0;
+};
+
+Step StepAt(int64_t index, std::vector<float>& output) {
+  return {Noise(3 * index + 1000), Noise(3 * index + 1001),
+          Noise(3 * index + 1002), output.data()};
 }
 
-void Configure(benchmark::internal::Benchmark* benchmark) {
-  benchmark->Arg(kTokens)->Iterations(kSteps)->UseManualTime()->Unit(
-      benchmark::kMillisecond);
+absl::StatusOr<Entrant> Enter(const Options& options, const std::string& name,
+                              nlohmann::json& record, const Step& step) {
+  KVTIDE_ASSIGN_OR_RETURN(auto contender, MakeNamed(options, name));
+  KVTIDE_ASSIGN_OR_RETURN(const double error,
+                          StepError(*contender, options.shape, step));
+  if (!(error < kMostError)) {
+    return absl::InternalError(absl::StrCat(name, " is off by ", error));
+  }
+  record["error"] = error;
+  for (int l = 1; l < options.shape.layers; ++l) {
+    KVTIDE_RETURN_IF_ERROR(contender->Attend(l, step));
+  }
+  return Entrant{std::move(contender), record};
 }
 
-BENCHMARK_CAPTURE(Decode, hot, Options("adaptive", "110%"))->Apply(Configure);
-BENCHMARK_CAPTURE(Decode, tide8, Options("fixed", "100%", "tide8"))
-    ->Apply(Configure);
-BENCHMARK_CAPTURE(Decode, tide4, Options("fixed", "100%", "tide4"))
-    ->Apply(Configure);
-BENCHMARK_CAPTURE(Decode, tide2, Options("fixed", "100%", "tide2"))
-    ->Apply(Configure);
-// The same budget at greater lengths: the step time must stay flat.
-BENCHMARK_CAPTURE(Decode, adaptive_10, Options("adaptive", "10%"))
-    ->Apply(Configure)
-    ->Arg(2 * kTokens)
-    ->Arg(4 * kTokens);
+absl::Status TimeStep(const Entrant& entrant, int layers, const Step& step) {
+  Contender& contender = *entrant.contender;
+  const auto managing = contender.managing_seconds();
+  absl::Status status;
+  entrant.record["seconds"].push_back(Seconds([&] {
+    for (int l = 0; l < layers; ++l) status.Update(contender.Attend(l, step));
+  }));
+  if (managing.has_value()) {
+    entrant.record["managing_seconds"].push_back(*contender.managing_seconds() -
+                                                 *managing);
+  }
+  return status;
+}
+
+absl::Status Run(const Options& options) {
+  const Shape& shape = options.shape;
+  KVTIDE_ASSIGN_OR_RETURN(const auto* isa,
+                          internal::ChooseIsa(options.kernels));
+  nlohmann::json records;
+  std::vector<float> output(int64_t{shape.query_heads} * shape.head_dim);
+  std::vector<Entrant> entrants;
+  for (const std::string& name : options.names) {
+    KVTIDE_ASSIGN_OR_RETURN(Entrant entrant, Enter(options, name, records[name],
+                                                   StepAt(0, output)));
+    entrants.push_back(std::move(entrant));
+  }
+  Sweep dense(shape.tokens * shape.kv_heads * shape.head_dim * 4);
+  Sweep evictor(std::clamp<int64_t>(3 * sysconf(_SC_LEVEL3_CACHE_SIZE),
+                                    96 << 20, 192 << 20));
+  for (int i = 0; i < options.steps; ++i) {
+    for (const Entrant& entrant : entrants) {
+      if (!entrant.contender->appends() && i % kPeerStride != 0) continue;
+      evictor.Read();
+      KVTIDE_RETURN_IF_ERROR(
+          TimeStep(entrant, shape.layers, StepAt(i + 1, output)));
+    }
+    if (i % kPeerStride != 0) continue;
+    evictor.Read();
+    records["read"]["seconds"].push_back(dense.Read());
+  }
+  std::cout << nlohmann::json{{"kernels", isa->name}, {"contenders", records}}
+            << "\n";
+  return absl::OkStatus();
+}
 
 }  // namespace
 }  // namespace kvtide::bench
 
-BENCHMARK_MAIN();
+int main(int argc, char** argv) try {
+  kvtide::bench::Options options;
+  CLI::App app("Times decode steps.");
+  app.add_option("names", options.names,
+                 "hot, adaptive or a format, then -backed, then -x2 for two "
+                 "threads; or ggml-TYPE")
+      ->required();
+  app.add_option("--layers", options.shape.layers);
+  app.add_option("--query-heads", options.shape.query_heads);
+  app.add_option("--kv-heads", options.shape.kv_heads);
+  app.add_option("--head-dim", options.shape.head_dim);
+  app.add_option("--tokens", options.shape.tokens);
+  app.add_option("--steps", options.steps);
+  app.add_option("--kernels", options.kernels);
+  CLI11_PARSE(app, argc, argv);
+  const absl::Status status = kvtide::bench::Run(options);
+  if (!status.ok()) std::cerr << status.message() << "\n";
+  return status.ok() ? 0 : 1;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << "\n";
+  return 1;
+}

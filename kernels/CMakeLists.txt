@@ -16,10 +16,11 @@ add_library(kvtide_kernels STATIC
   rope.cc
   rotation.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(kvtide_kernels PRIVATE
-    avx2/attend_chunk.cc
-    avx2/attend_token.cc
-    avx2/rows.cc)
+  set(attention x86/attend_chunk.cc x86/attend_token.cc)
+  add_library(kvtide_avx512 OBJECT ${attention})
+  target_compile_definitions(kvtide_avx512 PRIVATE KVTIDE_AVX512)
+  target_link_libraries(kvtide_avx512 PRIVATE kvtide_base)
+  target_sources(kvtide_kernels PRIVATE ${attention} x86/rows.cc $<TARGET_OBJECTS:kvtide_avx512>)
 endif()
 target_link_libraries(kvtide_kernels PUBLIC
   kvtide_base absl::function_ref Threads::Threads)

@@ -117,9 +117,10 @@ absl::Status PageStore::AllocateAdopted() {
   return absl::OkStatus();
 }
 
-WindowView PageStore::View(const LayerLayout& layer, const Storage& storage,
-                           const WindowBlocks& blocks, int64_t position,
-                           int tokens) const {
+inline WindowView PageStore::View(const LayerLayout& layer,
+                                  const Storage& storage,
+                                  const WindowBlocks& blocks, int64_t position,
+                                  int tokens) const {
   return layer.View(storage,
                     {arena_.Address(blocks[0]), arena_.Address(blocks[1]),
                      arena_.Address(blocks[2]), arena_.Address(blocks[3])},
@@ -152,8 +153,15 @@ void PageStore::AppendViews(int layer, int head,
              entries.sinks[start / page_tokens], start,
              static_cast<int>(std::min(page_tokens, sinks - start))));
   }
-  for (int slot = 0; slot < std::ssize(entries.windows); ++slot) {
-    views.push_back(View(layer, head, slot));
+  // This runs for every window at every step, so it is View without the checks.
+  const LayerLayout& shape = layout_.layers[layer];
+  const int64_t tokens = table_.layers[layer].tokens;
+  for (size_t slot = 0; slot < entries.windows.size(); ++slot) {
+    const eviction::Window& window = entries.windows[slot];
+    const int64_t start = layout_.geometry.Start(window.index);
+    views.push_back(
+        View(shape, shape.rungs[window.rung], entries.blocks[slot], start,
+             static_cast<int>(std::min(page_tokens, tokens - start))));
   }
 }
 

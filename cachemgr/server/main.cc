@@ -46,7 +46,7 @@ void Define(CLI::App& app, Flags& flags) {
   app.add_option("--threads", flags.pool.threads,
                  "for each session (default: one a processor, at most 8)");
   app.add_option("--kernels", flags.pool.kernels,
-                 "avx2 or reference (default: the fastest available)");
+                 "avx512, avx2 or reference (default: the fastest available)");
 }
 
 absl::StatusOr<int> Main(int argc, char** argv) {

@@ -53,10 +53,14 @@ void AttentionRunner::RunWave() {
                          Workspace& workspace = thread_scratch_[thread];
                          workspace.Rewind();
                          isa_.attend(wave_[b].Task(span), workspace);
-                         if (--unfinished[b] == 0)
-                           wave_[b].Merge(isa_, workspace);
+                         if (--unfinished[b] > 0) return;
+                         wave_[b].Merge(isa_, workspace);
+                         if (wave_[b].whole()) wave_[b].AddToReport();
                        });
-  for (const QueryBlock& block : wave_) block.AddToReport();
+  // Blocks that share a report add to it in order.
+  for (const QueryBlock& block : wave_) {
+    if (!block.whole()) block.AddToReport();
+  }
   wave_.clear();
   wave_floats_ = 0;
 }

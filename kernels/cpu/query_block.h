@@ -19,6 +19,8 @@ class QueryBlock {
   QueryBlock(const HeadJob& job, int64_t first_token);
 
   int tokens() const { return tokens_; }
+  // Whether it is its job's only block.
+  bool whole() const { return tokens_ == job_->queries.tokens; }
   int spans() const { return spans_; }
   int64_t operations() const;
   int64_t scratch_floats() const;

@@ -81,7 +81,7 @@ void DefineCacheOptions(CLI::App& app, ReplayCommand& command) {
                  "(default: one a processor, at most 8)")
       ->transform(AtLeast(1));
   app.add_option("--kernels", command.kernels,
-                 "avx2 or reference (default: the fastest available)");
+                 "avx512, avx2 or reference (default: the fastest available)");
 }
 
 void Define(CLI::App& app, ReplayCommand& command) {

@@ -54,7 +54,9 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--backing-limit", help="a size or a share (default: 16 times the budget)")
     group.add_argument("--threads", type=at_least(1), help="the cache's threads (default: torch's)")
-    group.add_argument("--kernels", help="avx2 or reference (default: the fastest available)")
+    group.add_argument(
+        "--kernels", help="avx512, avx2 or reference (default: the fastest available)"
+    )
 
 
 def cache_options(arguments: argparse.Namespace, policy: str) -> Options:

@@ -7,13 +7,13 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/avx2/avx2.h"
-#include "kernels/avx2/simd.h"
 #include "kernels/format.h"
 #include "kernels/rotation.h"
+#include "kernels/x86/isas.h"
+#include "kernels/x86/simd.h"
 
-KVTIDE_BEGIN_AVX2
-namespace kvtide::kernels::avx2 {
+KVTIDE_BEGIN_SIMD
+namespace kvtide::kernels::KVTIDE_ISA {
 namespace {
 
 // The tokens whose logits are held at once, against one maximum.
@@ -43,7 +43,7 @@ void MultiplyPanel(const Product& product, int lane) {
     const float* a = product.a + row * a_row;
     const float* b = product.b + lane;
     float* c = product.c + row * pitch + lane;
-    __m256 sums[kPanelRows * kVectors];
+    Floats sums[kPanelRows * kVectors];
 #pragma GCC unroll 12
     for (int i = 0; i < kPanelRows * kVectors; ++i) {
       sums[i] = kMode == Mode::kSet
@@ -53,8 +53,8 @@ void MultiplyPanel(const Product& product, int lane) {
     for (int k = product.depth; k > 0; --k, a += a_step, b += pitch) {
 #pragma GCC unroll 12
       for (int i = 0; i < kPanelRows * kVectors; ++i) {
-        sums[i] = _mm256_fmadd_ps(Splat(a[i / kVectors * a_row]),
-                                  Load(b + i % kVectors * kLanes), sums[i]);
+        sums[i] = Fma(Splat(a[i / kVectors * a_row]),
+                      Load(b + i % kVectors * kLanes), sums[i]);
       }
     }
 #pragma GCC unroll 12
@@ -80,7 +80,7 @@ void Multiply(const Product& product, int lanes) {
 // Transposes a [rows, columns] array; both are multiples of eight.
 void Transpose(const float* from, int from_pitch, int rows, int columns,
                float* to, int to_pitch) {
-  for (int r = 0; r < rows; r += kLanes) {
+  for (int r = 0; r < rows; r += 8) {
     for (int c = 0; c < columns; c += 4) {
       const float* block = from + r * from_pitch + c;
       __m256 x[4];
@@ -93,10 +93,12 @@ void Transpose(const float* from, int from_pitch, int rows, int columns,
       const __m256 high[] = {_mm256_unpackhi_ps(x[0], x[1]),
                              _mm256_unpackhi_ps(x[2], x[3])};
       float* out = to + c * to_pitch + r;
-      Store(out, _mm256_shuffle_ps(low[0], low[1], 0x44));
-      Store(out + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
-      Store(out + 2 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0x44));
-      Store(out + 3 * to_pitch, _mm256_shuffle_ps(high[0], high[1], 0xee));
+      _mm256_storeu_ps(out, _mm256_shuffle_ps(low[0], low[1], 0x44));
+      _mm256_storeu_ps(out + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
+      _mm256_storeu_ps(out + 2 * to_pitch,
+                       _mm256_shuffle_ps(high[0], high[1], 0x44));
+      _mm256_storeu_ps(out + 3 * to_pitch,
+                       _mm256_shuffle_ps(high[0], high[1], 0xee));
     }
   }
 }
@@ -130,7 +132,7 @@ class ChunkAttention {
                  workspace.TakeFilled(value_width_ * pitch_, 0.0F)},
         logits_(workspace.Take<float>((kRunTokens + kPanelRows) * pitch_)),
         max_(workspace.TakeFilled(lanes_, kNoLogit)),
-        token_of_lane_(workspace.Take<int32_t>(lanes_)),
+        token_of_lane_(workspace.Take<Ints>(lanes_ / kLanes)),
         tile_(workspace.TakeFilled(
             kPageTokens * std::max(key_width_, value_width_), 0.0F)) {}
 
@@ -154,8 +156,9 @@ class ChunkAttention {
  private:
   void PrepareQueries() {
     const int group = task_.queries.heads;
-    for (int lane = 0; lane < lanes_; ++lane)
-      token_of_lane_[lane] = lane / group;
+    for (int lane = 0; lane < lanes_; ++lane) {
+      token_of_lane_[lane / kLanes][lane % kLanes] = lane / group;
+    }
     for (int r = 0; r < rows_; ++r) {
       Avx2Isa().load_row(task_.queries.Row(r / group, r % group),
                          task_.queries.dtype, spec_.key_dim,
@@ -207,39 +210,33 @@ class ChunkAttention {
         window.position + window.tokens - 1 <= task_.position &&
         window.position >= spec_.FirstVisible(last_query);
     if (all_visible && spec_.soft_cap == 0) return;
-    const __m256i reach = _mm256_set1_epi32(
-        spec_.sliding_window > 0 ? static_cast<int>(spec_.sliding_window)
-                                 : INT32_MAX);
+    const int reach = spec_.sliding_window > 0
+                          ? static_cast<int>(spec_.sliding_window)
+                          : INT32_MAX;
     for (int t = 0; t < window.tokens; ++t) {
-      const __m256i first_age = _mm256_set1_epi32(
-          static_cast<int>(task_.position - window.position - t));
+      const auto first_age =
+          static_cast<int>(task_.position - window.position - t);
       for (int lane = 0; lane < lanes_; lane += kLanes) {
-        const __m256i age =
-            _mm256_add_epi32(first_age, LoadBytes(token_of_lane_ + lane));
-        // The sign bit is set where 0 <= age < reach.
-        const __m256i visible =
-            _mm256_andnot_si256(age, _mm256_cmpgt_epi32(reach, age));
+        const Ints age = token_of_lane_[lane / kLanes] + first_age;
         float* at = logits + t * pitch_ + lane;
-        const __m256 logit =
+        Floats logit =
             spec_.soft_cap > 0 ? SoftCap(Load(at), spec_.soft_cap) : Load(at);
-        Store(at, _mm256_blendv_ps(Splat(kMasked), logit,
-                                   _mm256_castsi256_ps(visible)));
+        logit = age >= 0 ? logit : Splat(kMasked);
+        Store(at, age < reach ? logit : Splat(kMasked));
       }
     }
   }
 
   void RaiseMaxima(int tokens) {
     for (int lane = 0; lane < lanes_; lane += kLanes) {
-      const __m256 before = Load(max_ + lane);
-      __m256 max = before;
+      const Floats before = Load(max_ + lane);
+      Floats max = before;
       for (int t = 0; t < tokens; ++t) {
-        max = _mm256_max_ps(max, Load(logits_ + t * pitch_ + lane));
+        max = Max(max, Load(logits_ + t * pitch_ + lane));
       }
-      if (_mm256_movemask_ps(_mm256_cmp_ps(max, before, _CMP_GT_OQ)) == 0) {
-        continue;
-      }
+      if (MaxLane(max - before) == 0) continue;
       Store(max_ + lane, max);
-      const __m256 rescale = Exp(before - max);
+      const Floats rescale = Exp(before - max);
       for (int i = lane; i < value_width_ * pitch_; i += pitch_) {
         Store(outputs_.plain + i, Load(outputs_.plain + i) * rescale);
         Store(outputs_.rotated + i, Load(outputs_.rotated + i) * rescale);
@@ -251,15 +248,15 @@ class ChunkAttention {
   void Exponentiate(int tokens, float* logits, WindowSums* sums) const {
     const int pitch = pitch_;
     for (int lane = 0; lane < lanes_; lane += kLanes) {
-      const __m256 max = Load(max_ + lane);
-      __m256 sum = Splat(0);
-      __m256 square = Splat(0);
+      const Floats max = Load(max_ + lane);
+      Floats sum = Splat(0);
+      Floats square = Splat(0);
       for (int t = 0; t < tokens; ++t) {
         float* at = logits + t * pitch + lane;
-        const __m256 weight = Exp(Load(at) - max);
+        const Floats weight = Exp(Load(at) - max);
         Store(at, weight);
         sum += weight;
-        square = _mm256_fmadd_ps(weight, weight, square);
+        square = Fma(weight, weight, square);
       }
       for (int i = 0; i < std::min(kLanes, rows_ - lane); ++i) {
         sums[lane + i] = {max[i], sum[i], square[i]};
@@ -291,18 +288,18 @@ class ChunkAttention {
   const PerBasis outputs_;  // [value_width, pitch]
   float* const logits_;     // [kRunTokens, pitch]
   float* const max_;        // [lanes]
-  int32_t* const token_of_lane_;
+  Ints* const token_of_lane_;
   float* const tile_;
 };
 
 }  // namespace
-}  // namespace kvtide::kernels::avx2
-KVTIDE_END_AVX2
+}  // namespace kvtide::kernels::KVTIDE_ISA
+KVTIDE_END_SIMD
 
-namespace kvtide::kernels::avx2 {
+namespace kvtide::kernels::KVTIDE_ISA {
 
 void AttendChunk(const SpanTask& task, Workspace& workspace) {
   ChunkAttention(task, workspace).Run();
 }
 
-}  // namespace kvtide::kernels::avx2
+}  // namespace kvtide::kernels::KVTIDE_ISA

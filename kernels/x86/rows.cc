@@ -1,16 +1,16 @@
-// The row-by-row routines that the codecs use, and the table of them.
+// The row-by-row routines that the codecs use, and the tables of them.
 
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/avx2/avx2.h"
-#include "kernels/avx2/simd.h"
 #include "kernels/formats/tide_layout.h"
 #include "kernels/half.h"
+#include "kernels/x86/isas.h"
+#include "kernels/x86/simd.h"
 
-KVTIDE_BEGIN_AVX2
+KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::avx2 {
 namespace {
 
@@ -126,7 +126,7 @@ __m256 LoadCodes(const std::byte* codes, int width, int token, int channel) {
         words, _mm256_add_epi32(_mm256_setr_epi32(0, 8, 16, 24, 0, 8, 16, 24),
                                 _mm256_set1_epi32(shift)));
   } else {
-    fields = _mm256_srlv_epi32(LoadBytes(group + (byte & ~31)),
+    fields = _mm256_srlv_epi32(LoadGroups(group + (byte & ~31)),
                                _mm256_set1_epi32((byte & 3) * 8 + shift));
   }
   return _mm256_cvtepi32_ps(fields & _mm256_set1_epi32((1 << kBits) - 1)) -
@@ -155,20 +155,43 @@ void Dequantize(const Page& page, Role role, int width, float* tile) {
       });
 }
 
-void Attend(const SpanTask& task, Workspace& workspace) {
-  (task.queries.tokens == 1 ? AttendToken : AttendChunk)(task, workspace);
+}  // namespace
+}  // namespace kvtide::kernels::avx2
+KVTIDE_END_SIMD
+
+namespace kvtide::kernels {
+namespace {
+
+void Attend256(const SpanTask& task, Workspace& workspace) {
+  (task.queries.tokens == 1 ? avx2::AttendToken : avx2::AttendChunk)(task,
+                                                                     workspace);
+}
+
+void Attend512(const SpanTask& task, Workspace& workspace) {
+  if (task.queries.tokens > 1) {
+    (task.rows() > 8 ? avx512::AttendChunk : avx2::AttendChunk)(task,
+                                                                workspace);
+    return;
+  }
+  const bool whole =
+      (PaddedDim(task.spec->key_dim) | PaddedDim(task.spec->value_dim)) % 16 ==
+      0;
+  (whole ? avx512::AttendToken : avx2::AttendToken)(task, workspace);
 }
 
 }  // namespace
-}  // namespace kvtide::kernels::avx2
-KVTIDE_END_AVX2
-
-namespace kvtide::kernels {
 
 const Isa& Avx2Isa() {
   static constexpr Isa kIsa = {"avx2",         avx2::LoadRow,  avx2::StoreRow,
                                avx2::Hadamard, avx2::Quantize, avx2::Dequantize,
-                               avx2::Attend};
+                               Attend256};
+  return kIsa;
+}
+
+const Isa& Avx512Isa() {
+  static constexpr Isa kIsa = {"avx512",       avx2::LoadRow,  avx2::StoreRow,
+                               avx2::Hadamard, avx2::Quantize, avx2::Dequantize,
+                               Attend512};
   return kIsa;
 }
 

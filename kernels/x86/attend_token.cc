@@ -6,36 +6,39 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
-#include "kernels/avx2/avx2.h"
-#include "kernels/avx2/page_products.h"
-#include "kernels/avx2/simd.h"
 #include "kernels/format.h"
 #include "kernels/formats/tide_layout.h"
 #include "kernels/rotation.h"
+#include "kernels/x86/isas.h"
+#include "kernels/x86/narrow_products.h"
+#include "kernels/x86/simd.h"
+#include "kernels/x86/wide_products.h"
 
-KVTIDE_BEGIN_AVX2
-namespace kvtide::kernels::avx2 {
+KVTIDE_BEGIN_SIMD
+namespace kvtide::kernels::KVTIDE_ISA {
 namespace {
 
 constexpr int kRunWindows = 16;
+constexpr int kGroupRows = 4;
 
-// Calls `body(format, count, first)` for `rows` in groups of up to four, with
-// the format and the count as constants.
+// Calls `body(format, count, first)` for `rows` in groups, with the format and
+// the count as constants.
 template <typename Body>
 void ForRowGroups(Format format, int rows, Body body) {
   WithConstant<Format::kTide4, Format::kTide2, Format::kTide8, Format::kF16,
                Format::kBF16, Format::kF32>(format, [&](auto constant) {
-    for (int first = 0; first < rows; first += 4) {
-      WithConstant<4, 3, 2, 1>(std::min(4, rows - first), [&](auto count) {
-        body(constant, count, first);
-      });
+    for (int first = 0; first < rows; first += kGroupRows) {
+      WithConstant<4, 3, 2, 1>(
+          std::min(kGroupRows, rows - first),
+          [&](auto count) { body(constant, count, first); });
     }
   });
 }
 
-__m256 TokenScales(const Page& page, int vector) {
+Floats TokenScales(const Page& page, int vector) {
   return LoadChannels<Format::kBF16>(page.scales, vector * kLanes);
 }
 
@@ -82,42 +85,49 @@ class TokenAttention {
     Rotate(Avx2Isa(), rotated_, rows_, key_width_);
     for (int r = 0; r < rows_; ++r) {
       const float* query = rotated_ + r * key_width_;
-      __m256 largest = Splat(1e-30F);
+      Floats largest = Splat(1e-30F);
       for (int c = 0; c < key_width_; c += kLanes) {
-        largest = _mm256_max_ps(largest, Abs(Load(query + c)));
+        largest = Max(largest, Abs(Load(query + c)));
       }
       narrow_step_[r] = MaxLane(largest) / 127;
-      __m256 total = Splat(0);
+      Floats total = Splat(0);
+      int8_t codes[kMaxDim];
       for (int c = 0; c < key_width_; c += kLanes) {
-        const __m256i codes =
-            _mm256_cvtps_epi32(Load(query + c) / narrow_step_[r]);
-        total += _mm256_cvtepi32_ps(codes);
-        const __m128i words = _mm_packs_epi32(
-            _mm256_castsi256_si128(codes), _mm256_extracti128_si256(codes, 1));
-        _mm_storeu_si64(narrow_ + r * key_width_ + c,
-                        _mm_packs_epi16(words, words));
+        const Floats code = Round(Load(query + c) / narrow_step_[r]);
+        total += code;
+        StoreLowBytes(codes + c, code);
       }
       narrow_total_[r] = SumLanes(total);
+      const int first = r - r % kGroupRows;
+      const int group = std::min(kGroupRows, rows_ - first);
+      for (int c = 0; c < key_width_; c += 4) {
+        std::memcpy(narrow_ + first * key_width_ + c * group + (r - first) * 4,
+                    codes + c, 4);
+      }
     }
   }
 
   void AttendRun(int first, int end) {
     const std::span<const WindowView> windows = task_.windows;
-    const auto logits_of = [&](int w) {
-      return logits_ + (w - first) * rows_ * kPageTokens;
+    const int count = end - first;
+    // Pages are read in the order: this run's keys, its values, the next keys.
+    const auto ahead_of = [&](int page) -> const Page& {
+      ++page;
+      if (page < count) return windows[first + page].keys;
+      const size_t w =
+          std::min<size_t>(first + page - count, windows.size() - 1);
+      return page < 2 * count ? windows[w].values : windows[w].keys;
     };
-    for (int w = first; w < end; ++w) {
-      ComputeLogits(windows[w],
-                    w + 1 < end ? windows[w + 1].keys : windows[first].values,
-                    logits_of(w));
-      CapAndMask(windows[w], logits_of(w));
+    for (int i = 0; i < count; ++i) {
+      float* logits = logits_ + i * rows_ * kPageTokens;
+      ComputeLogits(windows[first + i], ahead_of(i), logits);
+      CapAndMask(windows[first + i], logits);
     }
-    RaiseMaxima(end - first);
-    const Page& after = windows[std::min<size_t>(end, windows.size() - 1)].keys;
-    for (int w = first; w < end; ++w) {
-      Exponentiate(windows[w], logits_of(w), task_.sums + w * rows_);
-      AddValues(windows[w], w + 1 < end ? windows[w + 1].values : after,
-                logits_of(w));
+    RaiseMaxima(count);
+    for (int i = 0; i < count; ++i) {
+      AddValues(windows[first + i], ahead_of(count + i),
+                logits_ + i * rows_ * kPageTokens,
+                task_.sums + (first + i) * rows_);
     }
   }
 
@@ -136,7 +146,7 @@ class TokenAttention {
 
   static void PrefetchScales(const Page& page) {
     if (page.scales == nullptr) return;
-    for (int line = 0; line < 4; ++line) Prefetch(page.scales, line * 64);
+    PrefetchLines<256>(page.scales, 0);
   }
 
   void ComputeLogits(const WindowView& window, const Page& ahead,
@@ -165,26 +175,25 @@ class TokenAttention {
   // with the mean key. That one is in floats, as the mean may dwarf the rest.
   template <int kBits, int kRows>
   void FinishTideLogits(const Page& page, int row, float* logits) const {
-    __m256 dots[kRows] = {};
+    Floats dots[kRows] = {};
     for (int c = 0; c < key_width_; c += kLanes) {
-      const __m256 mean = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(
-          _mm_loadu_si64(page.scales + kTideMeanOffset + c)));
+      const Floats mean = LoadSigned(page.scales + kTideMeanOffset + c);
       for (int r = 0; r < kRows; ++r) {
-        dots[r] = _mm256_fmadd_ps(
-            mean, Load(rotated_ + (row + r) * key_width_ + c), dots[r]);
+        dots[r] =
+            Fma(mean, Load(rotated_ + (row + r) * key_width_ + c), dots[r]);
       }
     }
-    const auto mean_scale =
-        LoadAt<float>(page.scales + kTideMeanScaleOffset, 0);
+    const __m128 biases = FoldEach(dots, Plus()) *
+                          LoadAt<float>(page.scales + kTideMeanScaleOffset, 0);
+#pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
-      const __m256 bias = Splat(SumLanes(dots[r]) * mean_scale);
+      const Floats bias = Splat(biases[r]);
       const float step = kBits == 8 ? 1 : narrow_step_[row + r];
       const float offset =
           kBits == 8 ? 0 : TideCenter(kBits) * narrow_total_[row + r];
       for (int i = 0; i < kPageVectors; ++i) {
         float* at = logits + r * kPageTokens + i * kLanes;
-        Store(at, _mm256_fmadd_ps((Load(at) - offset) * step,
-                                  TokenScales(page, i), bias));
+        Store(at, Fma((Load(at) - offset) * step, TokenScales(page, i), bias));
       }
     }
   }
@@ -209,17 +218,17 @@ class TokenAttention {
 
   void RaiseMaxima(int windows) {
     for (int r = 0; r < rows_; ++r) {
-      __m256 largest = Splat(task_.max[r]);
+      Floats largest = Splat(task_.max[r]);
       for (int w = 0; w < windows; ++w) {
         const float* row = logits_ + (w * rows_ + r) * kPageTokens;
-        largest = _mm256_max_ps(
-            largest,
-            _mm256_max_ps(_mm256_max_ps(Load(row), Load(row + 8)),
-                          _mm256_max_ps(Load(row + 16), Load(row + 24))));
+        Floats own = Load(row);
+        for (int t = kLanes; t < kPageTokens; t += kLanes)
+          own = Max(own, Load(row + t));
+        largest = Max(largest, own);
       }
       const float max = MaxLane(largest);
       if (max == task_.max[r]) continue;
-      const __m256 rescale = Exp(Splat(task_.max[r] - max));
+      const Floats rescale = Exp(Splat(task_.max[r] - max));
       task_.max[r] = max;
       for (int c = r * value_width_; c < (r + 1) * value_width_; c += kLanes) {
         Store(task_.output + c, Load(task_.output + c) * rescale);
@@ -229,32 +238,35 @@ class TokenAttention {
   }
 
   // Turns logits into weights in place, with tide values' scales folded in.
-  void Exponentiate(const WindowView& window, float* logits,
-                    WindowSums* sums) const {
-    const bool scaled = IsTide(window.values.format);
-    const int vectors = CeilDiv(window.tokens, kLanes);
-    for (int r = 0; r < rows_; ++r) {
-      const float max = task_.max[r];
-      __m256 sum = Splat(0);
-      __m256 square = Splat(0);
-      for (int i = 0; i < vectors; ++i) {
+  template <Format kFormat, int kRows>
+  static void Exponentiate(const Page& values, const float* maxima,
+                           float* logits, WindowSums* sums) {
+    Floats totals[kRows] = {};
+    Floats squares[kRows] = {};
+#pragma GCC unroll 4
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kPageVectors; ++i) {
         float* at = logits + r * kPageTokens + i * kLanes;
-        const __m256 weight = Exp(Load(at) - max);
-        sum += weight;
-        square = _mm256_fmadd_ps(weight, weight, square);
-        Store(at, scaled ? weight * TokenScales(window.values, i) : weight);
+        const Floats weight = Exp(Load(at) - maxima[r]);
+        totals[r] += weight;
+        squares[r] = Fma(weight, weight, squares[r]);
+        Store(at, IsTide(kFormat) ? weight * TokenScales(values, i) : weight);
       }
-      sums[r] = {max, SumLanes(sum), SumLanes(square)};
     }
+    const __m128 total = FoldEach(totals, Plus());
+    const __m128 square = FoldEach(squares, Plus());
+    for (int r = 0; r < kRows; ++r) sums[r] = {maxima[r], total[r], square[r]};
   }
 
-  void AddValues(const WindowView& window, const Page& ahead,
-                 const float* weights) {
+  void AddValues(const WindowView& window, const Page& ahead, float* logits,
+                 WindowSums* sums) {
     PrefetchScales(ahead);
     const Page page =
         Readable(window.values, spec_.Shape(Role::kValues, window));
     ForRowGroups(page.format, rows_, [&](auto format, auto count, int row) {
-      const float* from = weights + row * kPageTokens;
+      float* from = logits + row * kPageTokens;
+      Exponentiate<format(), count()>(page, task_.max + row, from, sums + row);
       float* to = (IsHot(format()) ? task_.output : rotated_output_) +
                   row * value_width_;
       if constexpr (IsHot(format()) || format() == Format::kTide8) {
@@ -273,7 +285,8 @@ class TokenAttention {
   const int key_width_;
   const int value_width_;
   // The scaled queries, [rows, key_width]: as given, rotated, and rotated and
-  // rounded to int8. Each int8 row has a step, and the total of its codes.
+  // rounded to int8, in groups for NarrowLogits. Each int8 row has a step, and
+  // the total of its codes.
   float* const plain_;
   float* const rotated_;
   int8_t* const narrow_;
@@ -285,13 +298,13 @@ class TokenAttention {
 };
 
 }  // namespace
-}  // namespace kvtide::kernels::avx2
-KVTIDE_END_AVX2
+}  // namespace kvtide::kernels::KVTIDE_ISA
+KVTIDE_END_SIMD
 
-namespace kvtide::kernels::avx2 {
+namespace kvtide::kernels::KVTIDE_ISA {
 
 void AttendToken(const SpanTask& task, Workspace& workspace) {
   TokenAttention(task, workspace).Run();
 }
 
-}  // namespace kvtide::kernels::avx2
+}  // namespace kvtide::kernels::KVTIDE_ISA

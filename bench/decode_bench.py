@@ -1,0 +1,149 @@
+"""One decode step through Cache, beside ggml and a plain read of the 16-bit cache.
+
+A *round* is 32 steps, which holds one routing. A time is the median over the rounds of their
+means, and its spread is half their range.
+"""
+
+import argparse
+import dataclasses
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from kvtide._cli.display import print_table
+
+ROUND = 32
+PEERS = ["ggml-f16", "ggml-bf16", "ggml-q8_0", "ggml-q4_0"]
+OURS = ["hot", "tide4", "adaptive"]
+TARGETS = [
+    ("hot", "ggml-f16", 2.5),
+    ("tide4", "ggml", 6),
+    ("adaptive", "ggml", 10),
+    ("adaptive", "read", 1.5),
+    *((f"{name}-x2", name, 1.7) for name in OURS),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Times:
+    """In milliseconds. `managing` is the part of each step that is not attention."""
+
+    rounds: NDArray[np.float64]
+    managing: NDArray[np.float64]
+    error: float
+
+    @property
+    def ms(self) -> float:
+        return float(np.median(self.rounds.mean(1)))
+
+    @property
+    def spread(self) -> float:
+        return float(np.ptp(self.rounds.mean(1)) / 2 / self.ms)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bench:
+    program: Path
+    kernels: str
+
+    def run(self, names: list[str], rounds: int, **shape: int) -> dict[str, Times]:
+        """Also gives "read", and as "ggml" the fastest of its types."""
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in shape.items()]
+        flags += [f"--steps={rounds * ROUND}", "--kernels", self.kernels]
+        output = subprocess.check_output([self.program, *flags, *names])
+        times = {
+            name: Times(
+                1e3 * np.reshape(record["seconds"], (rounds, -1)),
+                1e3 * np.array(record.get("managing_seconds", [])),
+                record.get("error", 0),
+            )
+            for name, record in json.loads(output)["contenders"].items()
+        }
+        peers = [times[name] for name in PEERS if name in times]
+        return times | ({"ggml": min(peers, key=lambda t: t.ms)} if peers else {})
+
+
+def draw(times: dict[str, Times], path: Path) -> None:
+    labels = {name: name.replace("-", " ") for name in reversed(PEERS)} | {
+        "read": "only reading the f16 cache",
+        "hot": "kvtide f16",
+        "tide4": "kvtide 4 bits",
+        "adaptive": "kvtide adaptive, 10%",
+    }
+    figure = Figure(figsize=(7.5, 3), layout="constrained")
+    axes = figure.subplots()
+    colors = ["tab:blue" if name in OURS else "silver" for name in labels]
+    bars = axes.barh(list(labels.values()), [times[name].ms for name in labels], color=colors)
+    axes.bar_label(bars, fmt="%.1f", padding=3)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("ms for one layer's decode step at 32,768 tokens, one thread")
+    figure.savefig(path, dpi=110)
+
+
+def headline(bench: Bench, chart: Path | None) -> None:
+    names = [*PEERS, "hot", "tide8", "tide4", "tide2", "adaptive", "adaptive-backed"]
+    names += [f"{name}-x2" for name in OURS]
+    times = bench.run(names, 7)
+    rows = []
+    for name in ["read", *names]:
+        own = times[name]
+        steps = [f"{ms:.2f}" for ms in np.quantile(own.rounds, [0.5, 0.99])]
+        rows.append([name, f"{own.ms:.2f}", f"{own.spread:.0%}", *steps, f"{own.error:.1e}"])
+    print_table(["cache", "ms", "spread", "median step", "p99", "error"], rows)
+    print_table(
+        ["ours", "against", "speed-up", "target"],
+        [[a, b, f"{times[b].ms / times[a].ms:.2f}", f"{goal:g}"] for a, b, goal in TARGETS],
+        2,
+    )
+    if chart:
+        draw(times, chart)
+
+
+def shapes(bench: Bench) -> None:
+    cases = [{"head_dim": 64}, {"query_heads": 8}, {"query_heads": 56}]
+    cases += [{"tokens": tokens} for tokens in (32, 128, 512, 2048, 8192, 131072)]
+    rows = []
+    for shape in cases:
+        # A tenth of a shorter context does not hold the recent tokens.
+        names = OURS if shape.get("tokens", 2048) >= 2048 else OURS[:2]
+        times = bench.run([*PEERS, *names], 3, **shape)
+        ((name, value),) = shape.items()
+        ratios = [f"{times['ggml'].ms / times[n].ms:.1f}" if n in names else "" for n in OURS]
+        rows.append([f"{name} {value:,}", f"{times['ggml'].ms:.2f}", *ratios])
+    print_table(["shape", "ggml's fastest, ms", *OURS], rows)
+
+
+def policy(bench: Bench) -> None:
+    """Routing, with its recoding, is what managing takes beyond that of the median step."""
+    rows = []
+    for tokens in (32768, 65536, 131072):
+        own = bench.run(["adaptive"], 2, layers=32, tokens=tokens)["adaptive"]
+        routing = own.managing.mean() - np.median(own.managing)
+        shares = [f"{part / own.rounds.mean():.1%}" for part in (routing, own.managing.mean())]
+        steps = [f"{ms:.0f}" for ms in np.quantile(own.rounds, [0.5, 0.99])]
+        rows.append([f"{tokens:,}", *steps, f"{ROUND * routing:.0f}", *shares])
+    print_table(["tokens", "median ms", "p99", "a routing", "its share", "all managing"], rows, 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", type=Path, help="kvtide_bench")
+    parser.add_argument("--only", choices=["headline", "shapes", "policy"])
+    parser.add_argument("--kernels", default="")
+    parser.add_argument("--chart", type=Path)
+    arguments = parser.parse_args()
+    bench = Bench(arguments.program.resolve(), arguments.kernels)
+    if arguments.only in (None, "headline"):
+        headline(bench, arguments.chart)
+    for part in (shapes, policy):
+        if arguments.only in (None, part.__name__):
+            part(bench)
+
+
+if __name__ == "__main__":
+    main()
