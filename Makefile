@@ -126,7 +126,7 @@ $(VENV)/.tools: Makefile
 $(VENV)/.dev: $(VENV)/.tools
 	@scripts/install-system $(TEST_PACKAGES)
 	@echo "Installing pytest, ruff and mypy into $(VENV)"
-	@$(PIP) pytest 'ruff~=0.17.8' 'mypy~=2.5.0' grpcio-health-checking grpcio-reflection
+	@$(PIP) pytest 'ruff~=0.17.8' 'mypy~=2.5.0' grpcio-health-checking grpcio-reflection gguf
 	@touch $@
 
 $(VENV)/oldest/.done: $(VENV)/.tools

@@ -12,6 +12,7 @@ add_library(kvtide_cachemgr STATIC
   internal/layout.cc
   internal/page_store.cc
   internal/pool_state.cc
+  internal/profiles.cc
   internal/sequence.cc
   internal/snapshot_format.cc
   internal/snapshot_state.cc

@@ -27,7 +27,10 @@ absl::StatusOr<Cache> Cache::Create(const CacheOptions& options,
   KVTIDE_ASSIGN_OR_RETURN(
       auto layout, internal::MakeLayout(options, pool.state_->extent_bytes()));
   for (const internal::LayerLayout& layer : layout->layers) {
-    KVTIDE_RETURN_IF_ERROR(pool.state_->backend().CheckSupported(layer.spec));
+    for (const kernels::Format format : layer.rungs.back().formats) {
+      KVTIDE_RETURN_IF_ERROR(
+          pool.state_->backend().CheckSupported(layer.spec, format));
+    }
   }
   const auto lock = pool.state_->Lock();
   KVTIDE_ASSIGN_OR_RETURN(auto backing,

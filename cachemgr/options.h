@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "cachemgr/profile.h"
 #include "kernels/tokens.h"
 
 namespace kvtide {
@@ -63,7 +64,7 @@ struct CacheOptions {
   int recent_tokens = 32;
   // For the fixed policy: a format for each layer, as in "tide8,tide4/tide2",
   // where K/V splits keys and values. The last entry covers the remaining
-  // layers. By default "tide4".
+  // layers. By default the profile's, or else "tide4".
   std::string kv_types;
   // Any text that tells the model from others. Snapshots carry it.
   std::string model_id;
@@ -74,7 +75,15 @@ struct CacheOptions {
   // The most that those pages take, apart from the budget and written like it.
   // By default 16 times the budget.
   std::string backing_limit;
+  // For adaptive and fixed.
+  std::optional<Profile> profile;
+  // Simulated noise in nvm4 pages, as in "storage=3%,seed=1". The other names
+  // are conductance, accumulation and dac_bits.
+  std::string nvm_noise;
 };
+
+// What is allowed in the options but may be a slip; empty if there is nothing.
+std::string WarningAbout(const CacheOptions& options);
 
 struct PoolOptions {
   enum class Memory : uint8_t {
@@ -84,7 +93,8 @@ struct PoolOptions {
 
   std::string device = "cpu";  // Or "cuda", which is "cuda:0", or "cuda:N".
   int threads = 0;             // 0 means one for each processor, and at most 8.
-  // On the CPU, "avx2" or "reference". By default the fastest that it has.
+  // On the CPU, "avx512", "avx2" or "reference". By default the fastest that it
+  // has.
   std::string kernels;
   Memory memory = Memory::kOwn;
   // A multiple of 64 that holds the largest page of any of the pool's caches.

@@ -97,9 +97,11 @@ std::array<double, kAges> Habits(const HeadHistory& head) {
 // A window on its way along the ladder.
 struct Candidate {
   double Error(int at) const {
-    if (at == kDeleted) return backed ? kBackedDeletionError : kDeletionError;
-    return std::min(1.0, logit_variance * kLadder[at].keys.error) +
-           kLadder[at].values.error;
+    if (at == kDeleted)
+      return scales.deletion * (backed ? kBackedDeletionError : kDeletionError);
+    return scales.keys *
+               std::min(1.0, logit_variance * kLadder[at].keys.error) +
+           scales.values * kLadder[at].values.error;
   }
 
   int layer;
@@ -109,6 +111,7 @@ struct Candidate {
   bool backed;
   double weight;
   double logit_variance;
+  ErrorWeights scales;
 };
 
 struct Change {
@@ -243,6 +246,7 @@ class Adaptive final : public Policy {
   explicit Adaptive(const PolicyOptions& options)
       : Policy(options.geometry),
         has_backing_(options.has_backing),
+        weights_(options.weights),
         layers_(options.layers.size()) {
     for (size_t l = 0; l < layers_.size(); ++l) {
       layers_[l].heads.resize(options.layers[l].kv_heads);
@@ -304,6 +308,9 @@ class Adaptive final : public Policy {
     for (const LayerHistory& layer : layers_) {
       bytes += sizeof(layer) + layer.heads.size() * sizeof(HeadHistory);
     }
+    for (const auto& layer : weights_)
+      bytes += sizeof(std::vector<ErrorWeights>) +
+               layer.size() * sizeof(ErrorWeights);
     return static_cast<int64_t>(bytes);
   }
 
@@ -351,11 +358,14 @@ class Adaptive final : public Policy {
                    ? kSteadyWeight
                    : std::max(kLeastWeight,
                               forecast * window.value_energy * per_mean_energy),
-           .logit_variance = window.key_variance * query_energy});
+           .logit_variance = window.key_variance * query_energy,
+           .scales =
+               weights_.empty() ? ErrorWeights() : weights_[layer][head]});
     });
   }
 
   bool has_backing_;
+  std::vector<std::vector<ErrorWeights>> weights_;
   std::vector<LayerHistory> layers_;
 };
 

@@ -83,12 +83,21 @@ inline int64_t DenseTokenBytes(const LayerShape& shape) {
   return int64_t{2} * shape.kv_heads * (shape.key_dim + shape.value_dim);
 }
 
+// Multiply the errors that a policy expects in one KV head.
+struct ErrorWeights {
+  float keys = 1;
+  float values = 1;
+  float deletion = 1;
+};
+
 struct PolicyOptions {
   std::vector<LayerShape> layers;
   Geometry geometry;
   int64_t budget_bytes = 0;
   std::string kv_types;
   bool has_backing = false;
+  std::vector<std::vector<ErrorWeights>>
+      weights;  // By layer and head; or none.
 };
 
 struct LayerState {
@@ -202,7 +211,7 @@ struct PolicyKind {
   int window_tokens;
   int default_sink_tokens;
   Accounting accounting;
-  bool takes_backing;
+  bool takes_backing_and_profile;
   absl::StatusOr<std::unique_ptr<Policy>> (*make)(const PolicyOptions& options);
 };
 

@@ -8,13 +8,19 @@ add_library(kvtide_kernels STATIC
   cuda/device_ledger.cc
   cuda/work_queue.cc
   format.cc
+  formats/fp8.cc
+  formats/ggml.cc
   formats/hot.cc
   formats/int2.cc
+  formats/nvm.cc
   formats/tide.cc
+  formats/turbo.cc
   isa.cc
   reference.cc
   rope.cc
   rotation.cc)
+# A fused multiply-add would round some codes otherwise than ggml's reference does.
+set_source_files_properties(formats/ggml.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(attention x86/attend_chunk.cc x86/attend_token.cc)
   add_library(kvtide_avx512 OBJECT ${attention})

@@ -33,8 +33,8 @@ struct AttentionSpec {
   }
 
   PageShape Shape(Role role, int64_t position, int tokens) const {
-    return {role, tokens, role == Role::kKeys ? key_dim : value_dim, position,
-            rope};
+    return {role,     tokens, role == Role::kKeys ? key_dim : value_dim,
+            position, rope,   nvm};
   }
   PageShape Shape(Role role, const WindowView& window) const {
     return Shape(role, window.position, window.tokens);
@@ -48,6 +48,7 @@ struct AttentionSpec {
   int sink_tokens = 0;         // Windows begin after these.
   int window_tokens = kPageTokens;
   const Rope* rope = nullptr;
+  const Nvm* nvm = nullptr;
 };
 
 // The maximum of an empty softmax. It is finite, so that two empty states merge

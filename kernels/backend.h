@@ -57,7 +57,8 @@ class Backend {
   virtual std::string device() const = 0;
   // The first failure of the device. After one, calls do nothing.
   virtual absl::Status status() const = 0;
-  virtual absl::Status CheckSupported(const AttentionSpec& spec) const = 0;
+  virtual absl::Status CheckSupported(const AttentionSpec& spec,
+                                      Format format) const = 0;
   virtual void UseStream(Stream stream) = 0;
 
   // Memory, aligned to 64 bytes.

@@ -20,9 +20,11 @@ struct FormatRow {
 
 // Indexed by Format.
 constexpr FormatRow kFormats[] = {
-    {"f16", &kHotCodec},    {"bf16", &kHotCodec},   {"f32", &kHotCodec},
-    {"tide8", &kTideCodec}, {"tide4", &kTideCodec}, {"tide2", &kTideCodec},
-    {"int2", &kInt2Codec},
+    {"f16", &kHotCodec},      {"bf16", &kHotCodec},   {"f32", &kHotCodec},
+    {"tide8", &kTideCodec},   {"tide4", &kTideCodec}, {"tide2", &kTideCodec},
+    {"int2", &kInt2Codec},    {"q8_0", &kQ8Codec},    {"q5_1", &kQ5Codec},
+    {"q4_0", &kQ4Codec},      {"fp8", &kFp8Codec},    {"turbo3", &kTurboCodec},
+    {"turbo4", &kTurboCodec}, {"nvm4", &kNvmCodec},
 };
 
 }  // namespace

@@ -27,6 +27,8 @@ struct Codec {
   void (*encode)(const Isa& isa, const Transcoding& move, float* tile);
   void (*decode)(const Isa& isa, const Page& page, const PageShape& shape,
                  float* tile);
+  int dim_multiple = 1;        // Of the head sizes that it takes.
+  bool has_f16_range = false;  // Larger numbers would overflow its scales.
 };
 
 inline constexpr int kTileFloats = kPageTokens * kMaxDim;

@@ -12,6 +12,7 @@
 namespace kvtide::kernels {
 
 class Rope;
+struct Nvm;
 
 inline constexpr int kPageTokens = 32;
 inline constexpr int kMaxDim = 256;
@@ -38,6 +39,13 @@ enum class Format : uint8_t {
   kTide4,
   kTide2,
   kInt2,
+  kQ8,
+  kQ5,
+  kQ4,
+  kFp8,
+  kTurbo3,
+  kTurbo4,
+  kNvm4,
 };
 
 constexpr bool IsHot(Format format) { return format <= Format::kF32; }
@@ -67,6 +75,7 @@ struct PageShape {
   int dim = 0;
   int64_t position = 0;        // Of the first token.
   const Rope* rope = nullptr;  // How the keys were rotated, if that is known.
+  const Nvm* nvm = nullptr;    // Null for the defaults.
 };
 
 // The caller's rows of one head, from `token` on, seen as a hot page. The page

@@ -16,6 +16,7 @@ add_library(kvtide_replay STATIC
   host.cc
   io/safetensors.cc
   metrics.cc
+  profile.cc
   replay.cc
   report/charts.cc
   report/page.cc

@@ -17,7 +17,7 @@
 namespace kvtide::replay {
 namespace {
 
-bool TakesBacking(const std::string& policy) {
+bool TakesBackingAndProfile(const std::string& policy) {
   return policy == "adaptive" || policy == "fixed";
 }
 
@@ -29,15 +29,18 @@ CacheOptions OptionsFor(const Trace& trace, const ReplayOptions& options,
       .policy = policy,
       .hot_dtype = options.hot_dtype.value_or(trace.hot_dtype),
       .sink_tokens = options.sink_tokens,
-      .recent_tokens = options.recent_tokens};
+      .recent_tokens = options.recent_tokens,
+      .model_id = trace.model_id};
   // With no fixed policy to take them, the cache says that they are misplaced.
   if (policy == "fixed" || std::ranges::count(options.policies, "fixed") == 0) {
     cache.kv_types = options.kv_types;
+    cache.nvm_noise = options.nvm_noise;
   }
-  if (TakesBacking(policy) ||
-      std::ranges::none_of(options.policies, TakesBacking)) {
+  if (TakesBackingAndProfile(policy) ||
+      std::ranges::none_of(options.policies, TakesBackingAndProfile)) {
     cache.backing = options.backing;
     cache.backing_limit = options.backing_limit;
+    if (options.profile) cache.profile = options.profile->For(trace);
   }
   for (const TraceLayer& layer : trace.layers) {
     cache.layers.push_back(layer.options);
@@ -64,6 +67,9 @@ absl::StatusOr<BudgetRun> Prepare(const Trace& trace,
     auto cache =
         Cache::Create(OptionsFor(trace, options, policy, budget), pool);
     if (cache.ok()) {
+      if (std::string warning = WarningAbout(cache->options());
+          !warning.empty())
+        run.warning = std::move(warning);
       run.policies.push_back(
           {Arm(*std::move(cache), trace), std::vector<HeadRecord>(heads)});
     } else if (absl::IsOutOfRange(cache.status()) &&
@@ -288,12 +294,13 @@ const PolicyRun* BudgetRun::Find(const std::string& policy) const {
   return found == policies.end() ? nullptr : &*found;
 }
 
-absl::Status CheckOptions(const ReplayOptions& options) {
+absl::Status CheckOptions(ReplayOptions options) {
+  options.profile.reset();  // It is checked against each trace.
   KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create({}));
-  // As many layers as kv_types can list, and each as small as can be.
+  // As many layers as kv_types can list, and of a size that every format takes.
   const Trace least = {
       .tokens = 1,
-      .layers = std::vector<TraceLayer>(kMaxLayers, {.options = {1, 1, 1}})};
+      .layers = std::vector<TraceLayer>(kMaxLayers, {.options = {1, 1, 32}})};
   for (const std::string& budget : options.budgets) {
     for (const std::string& policy : PoliciesOf(options)) {
       absl::Status status =

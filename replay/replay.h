@@ -16,6 +16,7 @@
 #include "kvtide/v1/verdict.pb.h"
 #include "replay/arm.h"
 #include "replay/metrics.h"
+#include "replay/profile.h"
 #include "replay/statistics.h"
 #include "replay/tier_map.h"
 #include "replay/trace.h"
@@ -35,6 +36,8 @@ struct ReplayOptions {
   std::string kv_types;  // For the fixed policy.
   std::string backing;   // For adaptive and fixed.
   std::string backing_limit;
+  std::optional<ProfileFile> profile;  // Likewise.
+  std::string nvm_noise;               // For the fixed policy.
   int threads = 0;  // For exact attention, as in PoolOptions.
   std::function<void(int64_t tokens_done)> progress;
 };
@@ -83,6 +86,7 @@ struct BudgetRun {
   // minimum; all are, if that is so of kOrdinary.
   std::vector<PolicyRun> policies;
   std::vector<std::string> left_out;
+  std::string warning;  // About the options.
 };
 
 // Refers to the trace.
@@ -94,7 +98,7 @@ struct Replayed {
 };
 
 // Fails for what is wrong with the options whatever the trace.
-absl::Status CheckOptions(const ReplayOptions& options);
+absl::Status CheckOptions(ReplayOptions options);
 
 // Equal calls give equal metrics, whatever the threads.
 absl::StatusOr<Replayed> Replay(const Trace& trace,

@@ -230,7 +230,7 @@ absl::StatusOr<Trace> ReadTrace(const Safetensors& file) {
                    kMaxLayers, ", each as tensors named layers.N.q, ",
                    "layers.N.k and layers.N.v");
   }
-  Trace trace = {.model = text("model", "")};
+  Trace trace = {.model = text("model", ""), .model_id = text("model_id", "")};
   for (const int number : numbers) {
     KVTIDE_ASSIGN_OR_RETURN(TraceLayer layer, ReadLayer(file, number));
     if (trace.layers.empty()) trace.tokens = layer.keys.tokens;

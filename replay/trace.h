@@ -26,6 +26,7 @@ struct TraceLayer {
 // Views of the file's bytes, which must outlive it.
 struct Trace {
   std::string model;
+  std::string model_id;  // May be empty.
   int64_t tokens = 0;
   int64_t prompt_tokens = 0;
   // The 16-bit type that suits its keys and values.

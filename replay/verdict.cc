@@ -92,6 +92,8 @@ v1::Report Blank(const Question& question, const ReplayOptions& options,
   pins.set_kv_types(options.kv_types);
   pins.set_backing(!options.backing.empty());
   pins.set_backing_limit(options.backing_limit);
+  if (options.profile) pins.set_profile_sha256(options.profile->sha256);
+  pins.set_nvm_noise(options.nvm_noise);
   pins.set_chunk(options.chunk);
   pins.set_seed(question.seed);
   if (question.max_error) pins.set_max_error(*question.max_error);
@@ -99,6 +101,7 @@ v1::Report Blank(const Question& question, const ReplayOptions& options,
 }
 
 void AddNotes(const Trace& trace, const BudgetRun& run, v1::Report& report) {
+  if (!run.warning.empty()) report.add_notes(run.warning + ".");
   if (!run.left_out.empty()) {
     report.add_notes(absl::StrCat(
         "Left out, as the budget cannot hold the sinks and recent tokens: ",

@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "kernels/format.h"
 #include "kernels/half.h"
 #include "kernels/page.h"
 
@@ -120,11 +121,12 @@ absl::Status CheckMagnitude(absl::string_view field, int layer, float magnitude,
 // held so.
 absl::string_view F16Remedy(const LayerLayout& layer, kernels::Role role) {
   const auto is_f16 = [&](const Storage& rung) {
-    return rung.format(role) == kernels::Format::kF16;
+    return rung.format(role) == kernels::Format::kF16 ||
+           kernels::CodecOf(rung.format(role)).has_f16_range;
   };
   if (is_f16(layer.rungs.front())) return "set hot_dtype to bf16 or f32";
   return std::any_of(layer.rungs.begin(), layer.rungs.end(), is_f16)
-             ? "use bf16 in kv_types"
+             ? "use bf16 or a tide format in kv_types"
              : "";
 }
 
@@ -172,7 +174,12 @@ absl::Status CheckCacheOptions(const CacheOptions& options,
         absl::StrCat("kv_types is set, but the ", options.policy,
                      " policy chooses its own formats; set policy to fixed"));
   }
-  if (!options.backing.empty() && !policy.takes_backing) {
+  if (options.profile.has_value() && !policy.takes_backing_and_profile) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("profile is set, but the ", options.policy,
+                     " policy takes none; set policy to adaptive or fixed"));
+  }
+  if (!options.backing.empty() && !policy.takes_backing_and_profile) {
     return absl::InvalidArgumentError(absl::StrCat(
         "backing is set, but the ", options.policy,
         " policy keeps no exact pages; set policy to adaptive or fixed"));

@@ -17,6 +17,7 @@
 #include "base/status_macros.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/page_table.h"
+#include "cachemgr/internal/profiles.h"
 #include "cachemgr/size.h"
 #include "kernels/format.h"
 
@@ -25,8 +26,11 @@ namespace {
 
 using kernels::Format;
 
-// An allowance for the objects that every cache has, whatever its shape.
+// Allowances for the objects that every cache has, and every layer. They must
+// never grow, or a snapshot of a full cache would be over its budget.
 constexpr int64_t kObjectBytes = 1024;
+constexpr int64_t kLayerBytes = 192;
+static_assert(sizeof(LayerTable) + sizeof(LayerLayout) <= kLayerBytes);
 // Room for every living window, even if all are on the lowest rung.
 constexpr int64_t kDefaultBackingBudgets = 16;
 
@@ -87,6 +91,29 @@ Storage StorageOf(const kernels::AttentionSpec& spec, Format keys,
   return storage;
 }
 
+absl::StatusOr<Format> FormatFor(const std::string& name, int dim,
+                                 size_t layer) {
+  KVTIDE_ASSIGN_OR_RETURN(const Format format, kernels::FormatNamed(name));
+  const int multiple = kernels::CodecOf(format).dim_multiple;
+  if (dim % multiple == 0) return format;
+  return absl::InvalidArgumentError(
+      absl::StrCat("layer ", layer, " has a head size of ", dim, ", but ", name,
+                   " needs a multiple of ", multiple,
+                   "; give that layer a tide or turbo format"));
+}
+
+absl::Status CheckNoiseIsUsed(const Layout& layout) {
+  const auto has_nvm = [](const LayerLayout& layer) {
+    return std::ranges::count(layer.rungs.back().formats, Format::kNvm4) > 0;
+  };
+  if (layout.options.nvm_noise.empty() ||
+      std::ranges::any_of(layout.layers, has_nvm))
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "nvm_noise is set, but no layer uses nvm4; set policy to fixed and "
+      "kv_types to nvm4");
+}
+
 absl::Status AddLayers(Layout& layout) {
   const auto [window_tokens, sink_tokens, recent_tokens] = layout.geometry;
   const Format hot = kernels::HotFormat(layout.options.hot_dtype);
@@ -106,16 +133,19 @@ absl::Status AddLayers(Layout& layout) {
                                   .sliding_window = options.sliding_window,
                                   .sink_tokens = sink_tokens,
                                   .window_tokens = window_tokens,
-                                  .rope = ropes[options.rope_frequencies]}};
+                                  .rope = ropes[options.rope_frequencies],
+                                  .nvm = &layout.nvm}};
     layer.sinks =
         StorageOf(layer.spec, hot, hot, std::min(sink_tokens, window_tokens));
     layer.rungs.push_back(StorageOf(layer.spec, hot, hot, window_tokens));
     for (const eviction::Coding& coding :
          layout.new_policy->WarmRungs(static_cast<int>(layout.layers.size()))) {
-      KVTIDE_ASSIGN_OR_RETURN(const Format keys,
-                              kernels::FormatNamed(coding.keys));
-      KVTIDE_ASSIGN_OR_RETURN(const Format values,
-                              kernels::FormatNamed(coding.values));
+      KVTIDE_ASSIGN_OR_RETURN(
+          const Format keys,
+          FormatFor(coding.keys, options.head_dim, layout.layers.size()));
+      KVTIDE_ASSIGN_OR_RETURN(
+          const Format values,
+          FormatFor(coding.values, options.value_dim, layout.layers.size()));
       layer.rungs.push_back(StorageOf(layer.spec, keys, values, window_tokens));
     }
     layout.layers.push_back(std::move(layer));
@@ -160,8 +190,7 @@ void PriceLayers(Layout& layout) {
     }
     const int64_t sink_pages = int64_t{layer.kv_heads} * layout.sink_pages();
     layout.bookkeeping_bytes += static_cast<int64_t>(
-        sizeof(LayerTable) + sizeof(LayerLayout) +
-        layer.rungs.size() * (sizeof(Storage) + sizeof(int64_t)) +
+        kLayerBytes + layer.rungs.size() * (sizeof(Storage) + sizeof(int64_t)) +
         layer.kv_heads * sizeof(HeadTable) + sink_pages * sizeof(WindowBlocks));
     sink_bytes += sink_pages * cost(layer.sinks);
     hot_window_bytes += layer.kv_heads * layer.rung_bytes[eviction::kHot];
@@ -187,7 +216,14 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
   for (LayerOptions& layer : options.layers) layer = WithDefaults(layer);
   KVTIDE_RETURN_IF_ERROR(CheckCacheOptions(options, *kind));
 
+  KVTIDE_RETURN_IF_ERROR(CheckProfile(options));
+  if (kind->accounting == eviction::Accounting::kKeepsAll &&
+      options.kv_types.empty() && options.profile.has_value()) {
+    options.kv_types = options.profile->kv_types;
+  }
+
   auto layout = std::make_shared<Layout>();
+  KVTIDE_ASSIGN_OR_RETURN(layout->nvm, NvmOf(options));
   layout->geometry = {kind->window_tokens, *options.sink_tokens,
                       options.recent_tokens};
   layout->accounting = kind->accounting;
@@ -198,13 +234,15 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
   eviction::PolicyOptions policy = {.geometry = layout->geometry,
                                     .budget_bytes = layout->budget_bytes,
                                     .kv_types = options.kv_types,
-                                    .has_backing = !options.backing.empty()};
+                                    .has_backing = !options.backing.empty(),
+                                    .weights = ErrorWeightsOf(options)};
   for (const LayerOptions& layer : options.layers) {
     policy.layers.push_back(ShapeOf(layer));
   }
   KVTIDE_ASSIGN_OR_RETURN(layout->new_policy, kind->make(policy));
   layout->options = std::move(options);
   KVTIDE_RETURN_IF_ERROR(AddLayers(*layout));
+  KVTIDE_RETURN_IF_ERROR(CheckNoiseIsUsed(*layout));
   KVTIDE_RETURN_IF_ERROR(PlanSlabs(*layout, extent_bytes));
   PriceLayers(*layout);
   if (layout->budget_bytes < layout->minimum_bytes) {

@@ -14,6 +14,7 @@
 #include "cachemgr/options.h"
 #include "eviction/policy.h"
 #include "kernels/attention.h"
+#include "kernels/formats/nvm.h"
 #include "kernels/page.h"
 #include "kernels/rope.h"
 
@@ -82,6 +83,7 @@ struct Layout {
   eviction::Accounting accounting{};
   std::unique_ptr<const eviction::Policy> new_policy;
   std::vector<std::unique_ptr<const kernels::Rope>> ropes;  // All different.
+  kernels::Nvm nvm;
   std::vector<LayerLayout> layers;
   SlabPlan slabs;
 

@@ -45,6 +45,22 @@ void Describe(Archive& archive, uint32_t version, SnapshotHeader& header) {
   archive(has_backing);
   options.backing = has_backing != 0 ? kMemoryBacking : "";
   list(options.backing_limit);
+  list(options.nvm_noise);
+  uint8_t has_profile = options.profile.has_value() ? 1 : 0;
+  archive(has_profile);
+  if (has_profile == 0) return;
+  Profile& profile =
+      options.profile ? *options.profile : options.profile.emplace();
+  list(profile.model_id);
+  const auto describe_heads = [&](LayerProfile& layer) {
+    archive(layer.head_dim);
+    archive.Items(layer.heads, [&](HeadWeights& h) {
+      archive(h.keys, h.values, h.deletion);
+    });
+  };
+  archive.Items(profile.layers, describe_heads, kMaxLayers);
+  list(profile.kv_types);
+  list(profile.nvm4_levels);
 }
 
 }  // namespace

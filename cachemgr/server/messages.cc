@@ -27,6 +27,21 @@ absl::StatusOr<std::string> BackingFor(const std::string& asked,
       "--backing, or use \"memory\"");
 }
 
+Profile ProfileFrom(const v1::Profile& message) {
+  Profile profile = {.model_id = message.model_id(),
+                     .kv_types = message.kv_types(),
+                     .nvm4_levels = {message.nvm4_levels().begin(),
+                                     message.nvm4_levels().end()}};
+  for (const v1::Profile::Layer& layer : message.layers()) {
+    profile.layers.push_back({.head_dim = layer.head_dim()});
+    for (const v1::Profile::Head& head : layer.heads()) {
+      profile.layers.back().heads.push_back(
+          {head.keys(), head.values(), head.deletion()});
+    }
+  }
+  return profile;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<LayerOptions>> FromMessage(
@@ -55,7 +70,9 @@ absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message,
                           .max_tokens = message.max_tokens(),
                           .kv_types = message.kv_types(),
                           .model_id = message.model_id(),
-                          .backing_limit = message.backing_limit()};
+                          .backing_limit = message.backing_limit(),
+                          .nvm_noise = message.nvm_noise()};
+  if (message.has_profile()) options.profile = ProfileFrom(message.profile());
   KVTIDE_ASSIGN_OR_RETURN(options.backing,
                           BackingFor(message.backing(), directory));
   KVTIDE_ASSIGN_OR_RETURN(options.layers, FromMessage(message.layers()));
@@ -79,12 +96,15 @@ absl::Status CheckWithinLimits(const CacheOptions& options) {
   }
   KVTIDE_RETURN_IF_ERROR(
       CheckAtMost("the sum of kv_heads over the layers", heads, kMaxKvHeads));
-  return CheckAtMost("the size of the options' texts",
-                     std::ssize(options.budget) + std::ssize(options.policy) +
-                         std::ssize(options.kv_types) +
-                         std::ssize(options.model_id) +
-                         std::ssize(options.backing_limit),
-                     kMaxTextBytes);
+  return CheckAtMost(
+      "the size of the options' texts",
+      std::ssize(options.budget) + std::ssize(options.policy) +
+          std::ssize(options.kv_types) + std::ssize(options.model_id) +
+          std::ssize(options.backing_limit) + std::ssize(options.nvm_noise) +
+          (options.profile ? std::ssize(options.profile->model_id) +
+                                 std::ssize(options.profile->kv_types)
+                           : 0),
+      kMaxTextBytes);
 }
 
 void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
@@ -110,6 +130,7 @@ void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
   message.set_model_id(options.model_id);
   message.set_backing(IsOnDisk(options) ? kDiskBacking : options.backing);
   message.set_backing_limit(options.backing_limit);
+  message.set_nvm_noise(options.nvm_noise);
 }
 
 void ToMessage(const CacheStats& stats, v1::Stats& message) {

@@ -26,7 +26,8 @@ class CpuBackend : public Backend {
   absl::string_view name() const override { return isa_.name; }
   std::string device() const override { return "cpu"; }
   absl::Status status() const override { return absl::OkStatus(); }
-  absl::Status CheckSupported(const AttentionSpec& /*spec*/) const override {
+  absl::Status CheckSupported(const AttentionSpec& /*spec*/,
+                              Format /*format*/) const override {
     return absl::OkStatus();
   }
   void UseStream(Stream /*stream*/) override {}

@@ -18,6 +18,7 @@
 #include "kernels/cuda/parcel.h"
 #include "kernels/cuda/scratch.h"
 #include "kernels/cuda/work_queue.h"
+#include "kernels/format.h"
 
 namespace kvtide::kernels::cuda {
 namespace {
@@ -62,7 +63,14 @@ class CudaBackend final : public Backend {
   absl::Status status() const override { return queue_.status(); }
   void UseStream(Stream stream) override { queue_.UseStream(stream); }
 
-  absl::Status CheckSupported(const AttentionSpec& spec) const override {
+  absl::Status CheckSupported(const AttentionSpec& spec,
+                              Format format) const override {
+    if (format > Format::kInt2) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("kv_types has ", FormatName(format),
+                       ", which only the CPU takes; use a tide format, or the "
+                       "device \"cpu\""));
+    }
     if (spec.key_dim == spec.value_dim &&
         std::ranges::count(kHeadDims, spec.key_dim) > 0) {
       return absl::OkStatus();

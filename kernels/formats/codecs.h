@@ -1,4 +1,4 @@
-// One codec for each file of this folder.
+// The codecs of this folder.
 
 #ifndef KVTIDE_KERNELS_FORMATS_CODECS_H_
 #define KVTIDE_KERNELS_FORMATS_CODECS_H_
@@ -10,6 +10,12 @@ namespace kvtide::kernels {
 extern const Codec kHotCodec;
 extern const Codec kTideCodec;
 extern const Codec kInt2Codec;
+extern const Codec kQ8Codec;
+extern const Codec kQ5Codec;
+extern const Codec kQ4Codec;
+extern const Codec kFp8Codec;
+extern const Codec kTurboCodec;
+extern const Codec kNvmCodec;
 
 }  // namespace kvtide::kernels
 

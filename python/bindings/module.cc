@@ -18,6 +18,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "cachemgr/cache.h"
+#include "cachemgr/internal/profiles.h"
 #include "cachemgr/pool.h"
 #include "cachemgr/size.h"
 #include "python/bindings/arrays.h"
@@ -98,6 +99,14 @@ void BindOptions(nb::module_& m) {
       .def_rw("sliding_window", &LayerOptions::sliding_window)
       .def_rw("sink_logits", &LayerOptions::sink_logits)
       .def_rw("rope_frequencies", &LayerOptions::rope_frequencies);
+  nb::class_<HeadWeights>(m, "HeadWeights")
+      .def(nb::init<float, float, float>(), nb::arg("keys"), nb::arg("values"),
+           nb::arg("deletion"));
+  nb::class_<LayerProfile>(m, "LayerProfile")
+      .def(nb::init<int, std::vector<HeadWeights>>());
+  nb::class_<Profile>(m, "Profile")
+      .def(nb::init<std::string, std::vector<LayerProfile>, std::string,
+                    std::vector<float>>());
   nb::class_<CacheOptions>(m, "CacheOptions")
       .def(nb::init())
       .def_rw("layers", &CacheOptions::layers)
@@ -115,7 +124,10 @@ void BindOptions(nb::module_& m) {
       .def_rw("kv_types", &CacheOptions::kv_types)
       .def_rw("model_id", &CacheOptions::model_id)
       .def_rw("backing", &CacheOptions::backing)
-      .def_rw("backing_limit", &CacheOptions::backing_limit);
+      .def_rw("backing_limit", &CacheOptions::backing_limit)
+      .def_rw("profile", &CacheOptions::profile)
+      .def_rw("nvm_noise", &CacheOptions::nvm_noise)
+      .def("warning", WarningAbout);
   nb::class_<PoolOptions>(m, "PoolOptions")
       .def(nb::init())
       .def_rw("device", &PoolOptions::device)
@@ -269,4 +281,10 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param)
   python::BindCache(m);
   python::BindSnapshots(m);
   m.def("format_bytes", kvtide::FormatBytes);
+  m.def("parse_bytes", [](const std::string& field, const std::string& text) {
+    return python::Unwrap(kvtide::ParseBytes(field, text));
+  });
+  m.def("fit_nvm4_levels", [](const std::vector<float>& values, int dim) {
+    return python::Unwrap(kvtide::internal::FitNvm4Levels(values, dim));
+  });
 }

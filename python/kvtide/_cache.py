@@ -11,8 +11,8 @@ from kvtide._options import Layer
 from kvtide._reports import KeptRows, Stats, TierSpan
 
 
-def _fields(kind: type, native: object) -> dict[str, Any]:
-    return {field.name: getattr(native, field.name) for field in dataclasses.fields(kind)}
+def _fields(kind: type, native: object, **given: Any) -> dict[str, Any]:
+    return {field.name: getattr(native, field.name) for field in dataclasses.fields(kind)} | given
 
 
 class Cache:
@@ -27,8 +27,8 @@ class Cache:
         budget: Bytes, a size such as "64MiB", or a share such as "10%" of a 16-bit cache of
             `max_tokens`.
         **options: `max_tokens`, `policy`, `hot_dtype`, `sink_tokens`, `recent_tokens`, `kv_types`,
-            `model_id`, `backing`, `backing_limit`, `device`, `threads` and `kernels`;
-            see docs/api.md.
+            `model_id`, `backing`, `backing_limit`, `profile`, `nvm_noise`, `device`, `threads`
+            and `kernels`; see docs/api.md.
     """
 
     def __init__(self, layers: int | Sequence[Layer], *, budget: str | int, **options: Any) -> None:
@@ -137,7 +137,7 @@ class Cache:
         """For each KV head of the layer, spans in order that cover every position seen."""
         return [
             [
-                TierSpan(**_fields(TierSpan, s) | {"tier": s.tier.name})
+                TierSpan(**_fields(TierSpan, s, tier=s.tier.name))
                 for s in self._native.tiers(layer, head)
             ]
             for head in range(self._layer(layer).kv_heads)

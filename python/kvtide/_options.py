@@ -3,11 +3,13 @@
 import dataclasses
 import numbers
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
 from kvtide import _core
+from kvtide._profile import Profile, read_profile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Options(TypedDict, total=False):
     model_id: str | None
     backing: str | os.PathLike[str] | None
     backing_limit: str | int | None
+    profile: str | os.PathLike[str] | Profile | None
+    nvm_noise: str | None
     device: str | None
     threads: int | None
     kernels: str | None
@@ -55,7 +59,7 @@ class Options(TypedDict, total=False):
 POOL_OPTIONS = ("device", "threads", "kernels")
 _LAYER_OPTIONS = tuple(field.name for field in dataclasses.fields(Layer))
 _REQUIRED_LAYER_OPTIONS = _LAYER_OPTIONS[:3]
-_MAX_LAYERS = 1024
+MAX_LAYERS = 1024
 _EXPECTED = {
     "policy": "a name",
     "kernels": "a name",
@@ -63,6 +67,7 @@ _EXPECTED = {
     "budget": 'a number of bytes, or text like "64MiB" or "10%"',
     "backing_limit": 'a number of bytes, or text like "1GiB"',
     "kv_types": 'text like "tide8/tide4"',
+    "nvm_noise": 'text like "storage=3%"',
     "scale": "a number",
     "soft_cap": "a number",
     "sink_logits": "a list of numbers",
@@ -90,8 +95,8 @@ def _assign(target: object, values: Mapping[str, Any]) -> None:
 
 def _layers(layers: int | Sequence[Layer], shape: Mapping[str, Any]) -> Sequence[Layer]:
     if isinstance(layers, numbers.Integral):
-        if not 1 <= int(layers) <= _MAX_LAYERS:
-            raise ValueError(f"layers is {layers}, but must be from 1 to {_MAX_LAYERS}")
+        if not 1 <= int(layers) <= MAX_LAYERS:
+            raise ValueError(f"layers is {layers}, but must be from 1 to {MAX_LAYERS}")
         if missing := [name for name in _REQUIRED_LAYER_OPTIONS if shape.get(name) is None]:
             raise TypeError(f"with a number of layers, also give {', '.join(missing)}")
         return [Layer(**shape)] * int(layers)
@@ -153,7 +158,11 @@ def translate(
         given["hot_dtype"] = str(given["hot_dtype"]).removeprefix("torch.")
     if isinstance(given.get("kv_types"), list | tuple):
         given["kv_types"] = ",".join(map(str, given["kv_types"]))
+    if "profile" in given:
+        given["profile"] = read_profile(given["profile"]).native()
     cache = _core.CacheOptions()
     _assign(cache, given)
     cache.layers = native_layers(_layers(layers, shape))
+    if warning := cache.warning():
+        warnings.warn(warning, stacklevel=3)
     return cache, pool

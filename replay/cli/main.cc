@@ -77,6 +77,18 @@ void DefineCacheOptions(CLI::App& app, ReplayCommand& command) {
       "memory or a folder: where adaptive and fixed keep exact pages");
   app.add_option("--backing-limit", options.backing_limit,
                  "a size or a share (default: 16 times the budget)");
+  app.add_option_function<std::string>(
+      "--profile",
+      [&](const std::string& path) {
+        absl::StatusOr<ProfileFile> profile = ReadProfile(path);
+        if (!profile.ok())
+          throw CLI::ValidationError(path,
+                                     std::string(profile.status().message()));
+        options.profile = *std::move(profile);
+      },
+      "a file from kvtide calibrate, for adaptive and fixed");
+  app.add_option("--nvm-noise", options.nvm_noise,
+                 "for nvm4, such as storage=3%,seed=1");
   app.add_option("--threads", options.threads,
                  "(default: one a processor, at most 8)")
       ->transform(AtLeast(1));

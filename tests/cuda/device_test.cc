@@ -141,6 +141,17 @@ TEST_F(DeviceTest, OtherHeadSizesAreRefused) {
   }
 }
 
+TEST_F(DeviceTest, FormatsOfTheCpuAreRefused) {
+  EXPECT_THAT(Cache::Create({.layers = {{1, 1, 64}},
+                             .budget = "1GiB",
+                             .policy = "fixed",
+                             .kv_types = "tide4/q8_0"},
+                            pool_)
+                  .status(),
+              FailsWith(StatusCode::kInvalidArgument,
+                        "q8_0, which only the CPU takes"));
+}
+
 TEST_F(DeviceTest, RunningOutOfRoomForPagesChangesNothing) {
   Cache cache = NewCache("adaptive", 150);
   Call call = Gaussian(cache, 100);

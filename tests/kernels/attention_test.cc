@@ -61,6 +61,19 @@ TEST_P(AttentionTest, EveryFormatAtEveryHeadSize) {
   }
 }
 
+TEST_P(AttentionTest, FormatsThatOnlyTheCpuTakes) {
+  for (const int queries : {1, 53}) {
+    Check({.queries = queries,
+           .windows = 16,
+           .formats = {Format::kQ8, Format::kQ5, Format::kQ4, Format::kFp8,
+                       Format::kTurbo3, Format::kTurbo4, Format::kNvm4}});
+    Check({.key_dim = 100,
+           .value_dim = 6,
+           .queries = queries,
+           .formats = {Format::kFp8, Format::kTurbo3, Format::kNvm4}});
+  }
+}
+
 TEST_P(AttentionTest, AnyGroupOverMixedPages) {
   for (const int group : {1, 2, 3, 4, 5, 7, 16, 130}) {
     for (const int queries : {1, 3, 22}) {

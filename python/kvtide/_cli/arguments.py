@@ -1,11 +1,14 @@
 """Arguments that several commands share."""
 
 import argparse
+import warnings
 from collections.abc import Callable
 
 from kvtide._cache import Cache
 from kvtide._options import Options
+from kvtide._profile import read_profile
 
+AMPLE = "1TiB"  # A budget costs nothing until it is used.
 DTYPES = ["float32", "bfloat16", "float16"]
 
 
@@ -53,6 +56,8 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
         help="memory or a folder: where warm windows keep their exact pages, to recall them",
     )
     group.add_argument("--backing-limit", help="a size or a share (default: 16 times the budget)")
+    group.add_argument("--profile", help="a file from kvtide calibrate, for adaptive and fixed")
+    group.add_argument("--nvm-noise", help="for nvm4, such as storage=3%%,seed=1")
     group.add_argument("--threads", type=at_least(1), help="the cache's threads (default: torch's)")
     group.add_argument(
         "--kernels", help="avx512, avx2 or reference (default: the fastest available)"
@@ -68,6 +73,8 @@ def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
         kv_types=arguments.kv_types,
         backing=arguments.backing,
         backing_limit=arguments.backing_limit,
+        profile=arguments.profile,
+        nvm_noise=arguments.nvm_noise,
         device=arguments.device,
         threads=arguments.threads,
         kernels=arguments.kernels,
@@ -76,10 +83,16 @@ def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
 
 def check_early(budget: str, options: Options) -> None:
     """Raises what is wrong with the options whatever the model, before a model is loaded."""
+    if (profile := options.get("profile")) is not None:
+        # The rest of it can be checked only against the model.
+        types = read_profile(profile).kv_types if options.get("policy") == "fixed" else None
+        options = options | Options(profile=None, kv_types=options.get("kv_types") or types)
     shape = {"query_heads": 1, "kv_heads": 1, "head_dim": 64, "max_tokens": 1}
-    Cache(1024, budget="1TiB", **shape, **options)
-    try:
-        Cache(1024, budget=budget, **shape, **options)
-    except ValueError as error:
-        if "need a minimum" not in str(error):
-            raise
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        Cache(1024, budget=AMPLE, **shape, **options)
+        try:
+            Cache(1024, budget=budget, **shape, **options)
+        except ValueError as error:
+            if "need a minimum" not in str(error):
+                raise

@@ -3,22 +3,23 @@
 import argparse
 import dataclasses
 import random
-import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvtide._cli import arguments as shared
-from kvtide._cli.display import print_json, print_table, progress
-from kvtide._core import format_bytes
-from kvtide._eval.passages import NAMES, Passage, cut, plant
+from kvtide._cli import arms
+from kvtide._cli.display import print_json, progress
+from kvtide._cli.results import print_conversation, print_results
+from kvtide._eval.passages import NAMES, QUESTION_TOKENS, Passage, cut, plant
 from kvtide._extras import require
 from kvtide._options import Options
 from kvtide._text import read_text
 
 if TYPE_CHECKING:
-    from kvtide._eval.tally import Result
+    from kvtide._eval.study import Arm
+    from kvtide._eval.trial import Protocol
     from kvtide.hf._runner import Runner
 
 NAME = "eval"
@@ -28,19 +29,12 @@ EXAMPLE = (
 )
 
 _DEFAULT_TOKENS = 4096
-_TAKE_BACKING = frozenset(["adaptive", "fixed"])
-_UNBACKED = Options(backing=None, backing_limit=None)
-_QUESTION_TOKENS = 24  # Enough for one question, with any tokenizer tried.
+_SCORED, _SCORED_IN_TURN = 256, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     parser.add_argument("texts", metavar="text", type=Path, nargs="+", help="text files")
-    for flag, help_text in (
-        ("--policy", "policies, with commas (default: adaptive,qevict)"),
-        ("--budget", "sizes, or shares of the 16-bit cache of a passage (default: 20%%,10%%)"),
-    ):
-        parser.add_argument(flag, type=shared.comma_list, action="extend", help=help_text)
     parser.add_argument(
         "--tokens",
         type=shared.at_least(2),
@@ -49,8 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, least, default, help_text in (
         ("--passages", 1, 2, "passages to cut from the texts"),
         ("--facts", 0, 8, "facts to plant in each passage"),
-        ("--scored", 1, 256, "tokens at the end of a passage on which KL is taken"),
-        ("--step", 1, 32, "tokens a pass for those, and for the questions"),
+        ("--step", 1, 32, "tokens a pass for the scored ones, and for the questions"),
         ("--free-tokens", 0, 16, "greedy tokens to generate, to see where they diverge"),
         ("--seed", 0, 0, "for the facts"),
     ):
@@ -60,20 +53,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             default=default,
             help=f"{help_text} (default: {default})",
         )
+    parser.add_argument(
+        "--scored",
+        type=shared.at_least(1),
+        help=f"last tokens on which KL is taken (default: {_SCORED}; {_SCORED_IN_TURN} of a turn)",
+    )
+    parser.add_argument(
+        "--turns", type=shared.at_least(1), help="take two arms through a conversation of so many"
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--plot", type=Path, help="draw quality against bytes, as .png or .svg")
+    arms.add_arguments(parser)
     shared.add_cache(parser)
-
-
-def _variants(arguments: argparse.Namespace, policy: str) -> dict[str, Options]:
-    """By name. An option goes only to the policies that take it, if any of them is listed."""
-    options = shared.cache_options(arguments, policy)
-    if policy != "fixed" and "fixed" in arguments.policy:
-        options["kv_types"] = None
-    if arguments.backing is None or not _TAKE_BACKING.intersection(arguments.policy):
-        return {policy: options}
-    backed = {f"{policy}+backing": options} if policy in _TAKE_BACKING else {}
-    return {policy: options | _UNBACKED} | backed
 
 
 def _passages(
@@ -82,7 +73,7 @@ def _passages(
     start = runner.start_tokens()
     encoded = [runner.encode(text) for text in texts]
     longest = len(start) + max(map(len, encoded))
-    after = max(arguments.facts * _QUESTION_TOKENS, arguments.free_tokens)
+    after = max(arguments.facts * QUESTION_TOKENS, arguments.free_tokens)
     room = (runner.context_tokens or sys.maxsize) - after
     tokens = arguments.tokens or min(_DEFAULT_TOKENS, longest, room)
     runner.check_length(tokens + after, "lower --tokens or --facts")
@@ -106,90 +97,102 @@ def _passages(
     ]
 
 
-def _print_results(results: Sequence["Result"], free_tokens: int) -> None:
-    print_table(
-        ["cache", "budget", "peak", "share", "KL", "95% interval", "p99", "top-1", "facts", "same"],
-        [
-            [
-                r.policy,
-                r.budget,
-                format_bytes(r.peak_bytes),
-                f"{r.peak_bytes / results[0].peak_bytes:.1%}",
-                f"{r.kl:.3g}",
-                f"{r.kl_low:.3g} to {r.kl_high:.3g}",
-                f"{r.kl_p99:.3g}",
-                f"{r.top1_agreement:.1%}",
-                f"{r.facts_recalled}/{r.facts_asked}",
-                f"{statistics.median(r.first_divergence):g}/{free_tokens}",
-            ]
-            for r in results
-        ],
-    )
-    print(
-        "\nKL and top-1 agreement are against the stock cache, whose bytes are counted at 16 bits."
-        "\n'lossless' is kvtide with room for everything: the noise floor."
-        "\n'same' is the median number of greedy tokens before the first that differs."
-    )
-    for r in results:
-        if r.backing_bytes:
-            print(
-                f"{r.policy} at {r.budget} also stores {format_bytes(r.backing_bytes)}; a scored "
-                f"token makes {r.recalls_per_token:.1f} recalls, and reads "
-                f"{format_bytes(round(r.read_bytes_per_token))}."
-            )
-
-
-def run(arguments: argparse.Namespace) -> None:
+def _check(arguments: argparse.Namespace, settings: Sequence[arms.Setting]) -> None:
     if arguments.facts > len(NAMES):
         raise ValueError(f"--facts is {arguments.facts}, but a passage takes at most {len(NAMES)}")
-    texts = [read_text(path) for path in arguments.texts]
-    arguments.policy = arguments.policy or ["adaptive", "qevict"]
-    settings = [
-        (name, budget, options)
-        for policy in arguments.policy
-        for name, options in _variants(arguments, policy).items()
-        for budget in arguments.budget or ["20%", "10%"]
-    ]
+    if arguments.turns and len(settings) != 2:
+        raise ValueError(f"--turns compares two arms, not {len(settings)}; give --arm twice")
+    if arguments.turns and arguments.plot:
+        raise ValueError("--plot draws no turns; leave out one of the two")
     for _, budget, options in settings:
-        shared.check_early(budget, options)
+        shared.check_early(budget or shared.AMPLE, options)
     if arguments.plot:
         require("hf", "matplotlib", "torch", "transformers")
         from kvtide._eval import plot
 
         plot.check_path(arguments.plot)
 
+
+def _run_turns(
+    runner: "Runner",
+    sides: Sequence["Arm"],
+    passage: Passage,
+    protocol: "Protocol",
+    arguments: argparse.Namespace,
+) -> dict[str, Any]:
+    from kvtide._eval.turns import converse
+
+    if len(passage.context) // arguments.turns < protocol.scored + 1:
+        raise ValueError(
+            f"{arguments.turns} turns of {protocol.scored} decoded tokens do not fit in "
+            f"{len(passage.context)} tokens; lower --turns or --scored"
+        )
+    with progress("conversing", arguments.turns) as advance:
+        conversation = converse(runner, sides, passage, arguments.turns, protocol, advance)
+    if not arguments.json:
+        print_conversation([arm.policy for arm in sides], conversation)
+    return {"arms": [arm.policy for arm in sides], **dataclasses.asdict(conversation)}
+
+
+def _run_passages(
+    runner: "Runner",
+    rows: Sequence["Arm"],
+    passages: Sequence[Passage],
+    protocol: "Protocol",
+    arguments: argparse.Namespace,
+) -> dict[str, Any]:
+    from kvtide._eval.study import compare
+
+    tokens = len(passages[0].context)
+    with progress("evaluating", (len(rows) + 1) * len(passages) * tokens) as advance:
+        results = compare(runner, rows, passages, protocol, advance)
+    title = f"{arguments.model}, {len(passages)} passages of {tokens:,} tokens"
+    if not arguments.json:
+        print(title + "\n")
+        print_results(results, protocol.free_tokens)
+    if arguments.plot:
+        from kvtide._eval import plot
+
+        plot.plot(results[0], results[2:], title, arguments.plot)
+    return {"results": [dataclasses.asdict(result) for result in results]}
+
+
+def run(arguments: argparse.Namespace) -> None:
+    texts = [read_text(path) for path in arguments.texts]
+    settings = arms.settings(arguments)
+    _check(arguments, settings)
+    arguments.scored = arguments.scored or (_SCORED_IN_TURN if arguments.turns else _SCORED)
+    if arguments.turns:
+        arguments.passages = 1
+    else:
+        settings.insert(0, arms.lossless(arguments))
+
     from kvtide.hf import TideCache  # isort: skip  # First, as it says what to install.
-    from kvtide._eval.study import Arm, compare
+    from kvtide._eval.study import Arm
     from kvtide._eval.trial import Protocol
     from kvtide.hf._runner import Runner
 
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
     passages = _passages(runner, texts, arguments)
-    tokens = len(passages[0].context)
-    lossless = shared.cache_options(arguments, "adaptive") | Options(kv_types=None) | _UNBACKED
-    arms = [Arm("lossless", "", TideCache(runner.model, "1TiB", **lossless))]
-    for name, budget, options in settings:
-        sized = options | Options(max_tokens=tokens)
-        arms.append(Arm(name, budget, TideCache(runner.model, budget, **sized)))
+    sized = Options(max_tokens=len(passages[0].context))
+    rows = [
+        Arm(name, budget, TideCache(runner.model, budget or shared.AMPLE, **options | sized))
+        for name, budget, options in settings
+    ]
     protocol = Protocol(arguments.chunk, arguments.scored, arguments.step, arguments.free_tokens)
-    with progress("evaluating", (len(arms) + 1) * len(passages) * tokens) as advance:
-        results = compare(runner, arms, passages, protocol, advance)
-
-    title = f"{arguments.model}, {len(passages)} passages of {tokens:,} tokens"
+    if arguments.turns:
+        report = _run_turns(runner, rows, passages[0], protocol, arguments)
+    else:
+        report = _run_passages(runner, rows, passages, protocol, arguments)
     if arguments.json:
         print_json(
             {
                 "model": arguments.model,
-                "kernels": arms[0].cache.sequences[0].kernels,
-                "tokens": tokens,
+                "kernels": rows[0].cache.sequences[0].kernels,
+                "tokens": len(passages[0].context),
                 "passages": len(passages),
                 "seed": arguments.seed,
                 **dataclasses.asdict(protocol),
-                "results": [dataclasses.asdict(result) for result in results],
+                **report,
             }
         )
-    else:
-        print(title + "\n")
-        _print_results(results, protocol.free_tokens)
-    if arguments.plot:
-        plot.plot(results[0], results[2:], title, arguments.plot)

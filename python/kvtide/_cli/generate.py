@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget",
         help="a size such as 32MiB, or a share of the 16-bit cache that this run would fill "
-        f"(default: 10%%, of at least {_LEAST_DEFAULT_TOKENS} tokens)",
+        f"(default: 10%%, of at least {_LEAST_DEFAULT_TOKENS} tokens; ample for fixed)",
     )
     parser.add_argument(
         "--policy",
@@ -106,7 +106,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty; give a question or an instruction")
     document = "" if arguments.document is None else read_text(arguments.document).strip() + "\n\n"
-    budget = "10%" if arguments.budget is None else arguments.budget
+    default = shared.AMPLE if arguments.policy == "fixed" else "10%"
+    budget = default if arguments.budget is None else arguments.budget
     options = shared.cache_options(arguments, arguments.policy)
     # A sidecar knows its own places for a backing store.
     remote_backing = arguments.server is not None and arguments.backing is not None

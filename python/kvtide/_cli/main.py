@@ -4,12 +4,13 @@ import argparse
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 import kvtide
-from kvtide._cli import evaluate, generate, native, record, status
+from kvtide._cli import calibrate, evaluate, generate, native, plan, record, status
 
-_COMMANDS = (generate, evaluate, record, status)
+_COMMANDS = (plan, generate, evaluate, calibrate, record, status)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,6 +36,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"kvtide: warning: {message}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0, or with 2 and one line that names the cause."""
     argv = sys.argv[1:] if argv is None else argv
@@ -42,7 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv and argv[0] in native.COMMANDS:
             native.hand_over(argv)
         arguments = _parser().parse_args(argv)
-        arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -8,6 +8,7 @@ _WORDS = """acorn anchor basalt beacon birch canyon cedar clover cobalt coral de
 garnet hazel heron indigo juniper kestrel lagoon lichen marble nectar olive orchid pebble quartz
 raven sparrow thistle willow"""
 NAMES = _WORDS.split()
+QUESTION_TOKENS = 24  # Enough for one question, with any tokenizer tried.
 
 Encode = Callable[[str], list[int]]
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from kvtide._eval.trial import Trial
@@ -31,6 +32,12 @@ class Result:
     backing_bytes: int
     recalls_per_token: float
     read_bytes_per_token: float
+
+
+def divergence(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """The KL from `theirs`, of log-probabilities along the last axis."""
+    terms = (theirs.exp() * (theirs - ours)).nan_to_num(0)  # Where both give a token no chance.
+    return terms.sum(-1).clamp_min(0)
 
 
 def _blocks(values: NDArray[np.float64]) -> list[NDArray[np.float64]]:
@@ -63,8 +70,7 @@ class Tally:
 
     def add(self, trial: Trial, reference: Trial) -> None:
         ours, theirs = trial.log_probs, reference.log_probs
-        terms = (theirs.exp() * (theirs - ours)).nan_to_num(0)  # Where both give a token no chance.
-        self.kl.append(terms.sum(-1).clamp_min(0).tolist())
+        self.kl.append(divergence(ours, theirs).tolist())
         self.agreed += (ours.argmax(-1) == theirs.argmax(-1)).tolist()
         self.recalled += trial.recalled
         self.first_divergence.append(len(trial.free_run))

@@ -55,6 +55,16 @@ def _logits(runner: Runner, cache: Any, tokens: Sequence[int], step: int) -> tor
     return torch.cat([runner.step(cache, part, keep=len(part)) for part in parts])
 
 
+def recall(runner: Runner, cache: Any, passage: Passage, step: int) -> list[bool]:
+    """Asks the questions of a cache that has read the context."""
+    if not passage.questions:
+        return []
+    chosen = _logits(runner, cache, passage.questions, step).argmax(-1).tolist()
+    return [
+        all(chosen[i - 1] == passage.questions[i] for i in answer) for answer in passage.answers
+    ]
+
+
 def _free_run(
     runner: Runner, cache: Any, logits: torch.Tensor, count: int, reference: Trial | None
 ) -> list[int]:
@@ -84,12 +94,7 @@ def play(
     after = _stats(cache)
     dense_bytes = stock_bytes(cache)
     free_run = _free_run(runner, copy.deepcopy(cache), logits[-1], protocol.free_tokens, reference)
-    recalled = []
-    if passage.questions:
-        chosen = _logits(runner, cache, passage.questions, protocol.step).argmax(-1).tolist()
-        recalled = [
-            all(chosen[i - 1] == passage.questions[i] for i in answer) for answer in passage.answers
-        ]
+    recalled = recall(runner, cache, passage, protocol.step)
     advance(protocol.scored)
     return Trial(
         logits.log_softmax(-1),

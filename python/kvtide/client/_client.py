@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from kvtide import _options
 from kvtide._options import Layer
+from kvtide._profile import read_profile
 from kvtide._reports import Stats
 from kvtide.client._connection import Connection, default_address, socket_path
 from kvtide.client._protocol import fields, pb
@@ -55,9 +56,14 @@ class Client:
         """Takes the options of `kvtide.Cache`, less those that are the server's to choose."""
         if given := [name for name in _options.POOL_OPTIONS if options.get(name) is not None]:
             raise TypeError(f"{given[0]} is the server's to choose; see kvtide serve --help")
+        profile = options.pop("profile", None)
         native = _options.translate(layers, budget, options)[0]
         values = {n: getattr(native, n) for n in pb.CacheOptions.DESCRIPTOR.fields_by_name}
         values["layers"] = list(map(_layer_message, native.layers))
+        if profile is not None:
+            values["profile"] = dataclasses.asdict(read_profile(profile))
+            for layer in values["profile"]["layers"]:
+                del layer["number"]
         self._connection.release_abandoned()
         request = pb.CreateRequest(session=self._connection.session, options=values)
         return RemoteCache(self, self._connection.call("Create", request))

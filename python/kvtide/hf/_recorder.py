@@ -9,7 +9,7 @@ import torch
 from kvtide._options import Layer
 from kvtide.hf._cache import TideCache
 from kvtide.hf._hooks import AttendingLayer
-from kvtide.hf._probe import probe
+from kvtide.hf._probe import identity, probe
 from kvtide.hf._runner import Runner
 
 FORMAT_VERSION = "1"
@@ -79,4 +79,5 @@ def record(
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise ValueError(f"{name} overflows {dtype}; set --trace-dtype to bfloat16 or float32")
-    return tensors, {"format_version": FORMAT_VERSION, **_settings({n: shapes[n] for n in taps})}
+    metadata = {"format_version": FORMAT_VERSION, "model_id": identity(runner.model)}
+    return tensors, metadata | _settings({n: shapes[n] for n in taps})

@@ -1,0 +1,101 @@
+#include "cachemgr/internal/profiles.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "cachemgr/internal/checks.h"
+
+namespace kvtide::internal {
+namespace {
+
+// No channel of a normalized row is larger.
+constexpr float kMostLevel = 16;
+
+bool IsSound(const HeadWeights& head) {
+  const auto in_range = [](float weight) {
+    return weight >= 1e-6F && weight <= 1e6F;
+  };
+  return in_range(head.keys) && in_range(head.values) &&
+         in_range(head.deletion);
+}
+
+bool AreSound(const std::vector<float>& levels) {
+  return levels.size() == kernels::Nvm().value_levels.size() &&
+         std::ranges::all_of(
+             levels, [](float l) { return std::fabs(l) <= kMostLevel; }) &&
+         std::ranges::is_sorted(levels);
+}
+
+template <typename... Parts>
+absl::Status ForAnotherModel(const Parts&... how) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("the profile is for another model: ", how...,
+                   "; run kvtide calibrate on this one"));
+}
+
+}  // namespace
+
+absl::Status CheckProfile(const CacheOptions& options) {
+  if (!options.profile.has_value()) return absl::OkStatus();
+  const Profile& profile = *options.profile;
+  if (!options.model_id.empty() && options.model_id != profile.model_id) {
+    return ForAnotherModel(
+        "it is of \"", absl::Utf8SafeCEscape(profile.model_id), "\", not \"",
+        absl::Utf8SafeCEscape(options.model_id), "\"");
+  }
+  if (profile.layers.size() != options.layers.size()) {
+    return ForAnotherModel("it has ", profile.layers.size(), " layers, not ",
+                           options.layers.size());
+  }
+  for (size_t l = 0; l < profile.layers.size(); ++l) {
+    const auto& [head_dim, heads] = profile.layers[l];
+    const LayerOptions& layer = options.layers[l];
+    if (std::ssize(heads) != layer.kv_heads || head_dim != layer.head_dim) {
+      return ForAnotherModel("its layer ", l, " has ", heads.size(),
+                             " KV heads of size ", head_dim, ", not ",
+                             layer.kv_heads, " of ", layer.head_dim);
+    }
+    if (!std::ranges::all_of(heads, IsSound)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the profile's weights for layer ", l, " must be from 1e-6 to 1e6"));
+    }
+  }
+  if (!profile.nvm4_levels.empty() && !AreSound(profile.nvm4_levels)) {
+    return absl::InvalidArgumentError(
+        "the profile's nvm4_levels must be 16 ascending numbers from -16 to "
+        "16");
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::vector<eviction::ErrorWeights>> ErrorWeightsOf(
+    const CacheOptions& options) {
+  std::vector<std::vector<eviction::ErrorWeights>> weights;
+  if (!options.profile.has_value()) return weights;
+  for (const LayerProfile& layer : options.profile->layers) {
+    weights.emplace_back();
+    for (const HeadWeights& head : layer.heads)
+      weights.back().push_back({head.keys, head.values, head.deletion});
+  }
+  return weights;
+}
+
+absl::StatusOr<kernels::Nvm> NvmOf(const CacheOptions& options) {
+  kernels::Nvm nvm;
+  KVTIDE_ASSIGN_OR_RETURN(nvm.noise, kernels::ParseNvmNoise(options.nvm_noise));
+  if (options.profile.has_value())
+    std::ranges::copy(options.profile->nvm4_levels, nvm.value_levels.begin());
+  return nvm;
+}
+
+absl::StatusOr<std::vector<float>> FitNvm4Levels(std::span<const float> values,
+                                                 int dim) {
+  KVTIDE_RETURN_IF_ERROR(CheckRange("value_dim", dim, 1, kernels::kMaxDim));
+  const auto levels = kernels::FitValueLevels(values, dim);
+  return std::vector<float>(levels.begin(), levels.end());
+}
+
+}  // namespace kvtide::internal

@@ -1,0 +1,32 @@
+// What a cache takes from its profile.
+
+#ifndef KVTIDE_CACHEMGR_INTERNAL_PROFILES_H_
+#define KVTIDE_CACHEMGR_INTERNAL_PROFILES_H_
+
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "cachemgr/options.h"
+#include "eviction/policy.h"
+#include "kernels/formats/nvm.h"
+
+namespace kvtide::internal {
+
+// Whether the profile, if there is one, is sound and is for these layers.
+absl::Status CheckProfile(const CacheOptions& options);
+
+// By layer and KV head; empty with no profile.
+std::vector<std::vector<eviction::ErrorWeights>> ErrorWeightsOf(
+    const CacheOptions& options);
+
+absl::StatusOr<kernels::Nvm> NvmOf(const CacheOptions& options);
+
+// Profile::nvm4_levels for these [rows, dim] values.
+absl::StatusOr<std::vector<float>> FitNvm4Levels(std::span<const float> values,
+                                                 int dim);
+
+}  // namespace kvtide::internal
+
+#endif  // KVTIDE_CACHEMGR_INTERNAL_PROFILES_H_
