@@ -22,7 +22,7 @@ CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
-.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races fuzz lint format bench install build \
+.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-vllm fuzz lint format bench install build \
   build-sanitize clean
 .NOTPARALLEL:
 
@@ -66,6 +66,13 @@ test-races: install $(VENV)/.dev
 	KVTIDE_TEST_SERVER=$(abspath build/races/cachemgr/server/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
 	  $(PYTEST) tests/python/test_sidecar*.py
+
+# vLLM has an environment of its own, of about 9 GB. The wheel reuses build/release.
+test-vllm: install $(VENV)/vllm/.done
+	rm -rf build/wheel
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/release -w build/wheel .
+	$(VENV)/vllm/bin/python -m pip install --quiet --no-deps --force-reinstall build/wheel/*.whl
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(VENV)/vllm/bin/python -m pytest -q tests/vllm
 
 # What it finds lands in testdata/fuzz, where test-cpp reruns it.
 fuzz: $(VENV)/.dev
@@ -144,6 +151,12 @@ $(GGML)/source: | $(VENV)/.tools
 $(VENV)/quanto/.done: $(VENV)/.tools
 	@echo "Installing optimum-quanto, for transformers' QuantizedCache, into $(@D)"
 	@$(PIP) --no-deps --upgrade --target $(@D) 'optimum-quanto~=0.2.7'
+	@touch $@
+
+$(VENV)/vllm/.done: pyproject.toml
+	@echo "Installing vLLM into $(@D)"
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet pytest $(shell grep -o 'vllm==[0-9.]*' pyproject.toml)
 	@touch $@
 
 clean:

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/inspect.h"
 #include "cachemgr/internal/layout.h"
@@ -112,7 +113,45 @@ absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
 
 void Cache::Reset() {
   const auto lock = pool_.state_->Lock();
-  sequence_ = sequence_->Blank();
+  sequence_ = sequence_->Successor();
+}
+
+absl::Status Cache::Restore(absl::string_view snapshot) {
+  KVTIDE_ASSIGN_OR_RETURN(auto reader,
+                          internal::SnapshotReader::Open(snapshot));
+  const auto lock = pool_.state_->Lock();
+  const CacheOptions& own = sequence_->layout().options;
+  KVTIDE_RETURN_IF_ERROR(internal::CheckModel(reader.header().options,
+                                              {own.model_id, own.layers}));
+  if (internal::SnapshotWriter({own}).Finish() !=
+      internal::SnapshotWriter({reader.header().options}).Finish()) {
+    return absl::FailedPreconditionError(
+        "the snapshot's budget or other options are not this cache's");
+  }
+  if (sequence_->pages().table().MostTokens() > 0) {
+    return absl::FailedPreconditionError(
+        "the cache is not empty; reset it first");
+  }
+  std::unique_ptr<Sequence> restored = sequence_->Successor();
+  KVTIDE_RETURN_IF_ERROR(restored->Restore(reader));
+  sequence_ = std::move(restored);
+  return absl::OkStatus();
+}
+
+absl::Status Cache::AddExtents(std::span<std::byte* const> extents) {
+  const auto lock = pool_.state_->Lock();
+  KVTIDE_RETURN_IF_ERROR(pool_.state_->CheckExtents(extents));
+  KVTIDE_RETURN_IF_ERROR(pool_.state_->MakeStaging());
+  return sequence_->Borrow(extents);
+}
+
+absl::StatusOr<int64_t> Cache::ExtentsFor(int64_t tokens) const {
+  KVTIDE_RETURN_IF_ERROR(
+      internal::CheckRange("tokens", tokens, 0, internal::kMaxTokens));
+  const auto lock = pool_.state_->Lock();
+  KVTIDE_ASSIGN_OR_RETURN(const int64_t bytes,
+                          internal::MostRoom(sequence_->layout(), tokens));
+  return sequence_->pages().arena().ExtentsFor(bytes);
 }
 
 absl::StatusOr<KeptRows> Cache::Read(int layer, int kv_head) const {

@@ -1,8 +1,10 @@
 #ifndef KVTIDE_CACHEMGR_CACHE_H_
 #define KVTIDE_CACHEMGR_CACHE_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -74,6 +76,17 @@ class Cache {
 
   // A snapshot, which opens on any device and in any later release.
   absl::StatusOr<std::string> Save(absl::string_view note = "") const;
+
+  // Becomes the cache that Save was called on, which must have had the same
+  // options, or else kFailedPrecondition. This one must have seen no token.
+  absl::Status Restore(absl::string_view snapshot);
+
+  // Lends extents, as Pool::AddExtents does, but to this cache alone and for as
+  // long as it lives. It fills them before it takes any of the pool's.
+  absl::Status AddExtents(std::span<std::byte* const> extents);
+  // The most extents that it needs on the way to `tokens` in every layer, with
+  // no pins. An error if its policy has no such bound, or could run out before.
+  absl::StatusOr<int64_t> ExtentsFor(int64_t tokens) const;
 
   // Back to the state of a new cache, with no pins.
   void Reset();

@@ -85,17 +85,32 @@ Arena::Arena(const SlabPlan& plan, PoolState& pool)
       slabs_per_extent_(pool.extent_bytes() / plan.slab_bytes()),
       holes_(plan.classes()) {}
 
+absl::Status Arena::CheckSize(int64_t extents) const {
+  if (extents * pool_.extent_bytes() < kMaxArenaBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("one sequence holds less than ", FormatBytes(kMaxArenaBytes),
+                   " of pages; lower the budget"));
+}
+
+absl::Status Arena::Borrow(std::span<std::byte* const> extents) {
+  KVTIDE_RETURN_IF_ERROR(CheckSize(std::ssize(extents_) + std::ssize(extents)));
+  extents_.insert(extents_.end(), extents.begin(), extents.end());
+  borrowed_.insert(borrowed_.end(), extents.begin(), extents.end());
+  return absl::OkStatus();
+}
+
+int64_t Arena::ExtentsFor(int64_t bytes) const {
+  return CeilDiv(bytes / plan_.SlabCost(), slabs_per_extent_);
+}
+
 absl::Status Arena::Reserve(int64_t bytes) {
-  const int64_t extents = CeilDiv(bytes / plan_.SlabCost(), slabs_per_extent_);
+  const int64_t extents = ExtentsFor(bytes);
   if (extents <= std::ssize(extents_)) return absl::OkStatus();
-  if (extents * pool_.extent_bytes() >= kMaxArenaBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "one sequence holds less than ", FormatBytes(kMaxArenaBytes),
-        " of pages; lower the budget"));
-  }
+  KVTIDE_RETURN_IF_ERROR(CheckSize(extents));
   KVTIDE_ASSIGN_OR_RETURN(const std::vector<std::byte*> more,
                           pool_.TakeExtents(extents - std::ssize(extents_)));
   extents_.insert(extents_.end(), more.begin(), more.end());
+  taken_.insert(taken_.end(), more.begin(), more.end());
   return absl::OkStatus();
 }
 

@@ -57,8 +57,13 @@ class Arena {
   Arena(const SlabPlan& plan, PoolState& pool);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
-  ~Arena() { pool_.ReturnExtents(extents_); }
+  ~Arena() { pool_.ReturnExtents(taken_); }
 
+  // Adds extents that are not the pool's.
+  absl::Status Borrow(std::span<std::byte* const> extents);
+  std::span<std::byte* const> borrowed() const { return borrowed_; }
+
+  int64_t ExtentsFor(int64_t bytes) const;
   // Takes extents until slabs that cost `bytes` in all can be allocated.
   absl::Status Reserve(int64_t bytes);
 
@@ -85,6 +90,7 @@ class Arena {
   int64_t used_bytes() const { return slabs_in_use_ * plan_.SlabCost(); }
 
  private:
+  absl::Status CheckSize(int64_t extents) const;
   Block SlabAt(int64_t index) const;
   Block SlabOf(Block block) const;
   Block TakeSlab();
@@ -95,7 +101,9 @@ class Arena {
   PoolState& pool_;
   const uint32_t extent_units_;
   const int64_t slabs_per_extent_;
-  std::vector<std::byte*> extents_;
+  std::vector<std::byte*> extents_;  // All that follow, in the order they came.
+  std::vector<std::byte*> taken_;
+  std::vector<std::byte*> borrowed_;
   int64_t slabs_cut_ = 0;  // Later ones have never been touched.
   int64_t slabs_in_use_ = 0;
   std::vector<Block> released_slabs_;      // Still in memory.

@@ -73,6 +73,16 @@ int64_t PromotionRoom(const PageStore& pages, int layer,
          (layout.rung_bytes[kHot] + layout.rung_bytes.back());
 }
 
+absl::Status CannotKeepAll(const Layout& layout, int64_t tokens,
+                           int64_t charge) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("budget is ", FormatBytes(layout.budget_bytes), ", but ",
+                   tokens, " tokens need ", charge, " bytes (",
+                   FormatBytes(charge), ") and the ", layout.options.policy,
+                   " policy never deletes; raise budget, choose "
+                   "narrower kv_types or use the adaptive policy"));
+}
+
 }  // namespace
 
 int64_t SealedAt(const PageStore& pages, int layer, int64_t tokens) {
@@ -109,12 +119,30 @@ absl::StatusOr<int64_t> RoomForStep(const PageStore& pages, int layer,
   // Counting every layer makes the first layer of a token the one that fails.
   const int64_t charge = ChargeKeepingAll(pages, pages.table().pins, tokens);
   if (charge <= layout.budget_bytes) return charge;
-  return absl::ResourceExhaustedError(
-      absl::StrCat("budget is ", FormatBytes(layout.budget_bytes), ", but ",
-                   tokens, " tokens need ", charge, " bytes (",
-                   FormatBytes(charge), ") and the ", layout.options.policy,
-                   " policy never deletes; raise budget, choose "
-                   "narrower kv_types or use the adaptive policy"));
+  return CannotKeepAll(layout, tokens, charge);
+}
+
+absl::StatusOr<int64_t> MostRoom(const Layout& layout, int64_t tokens) {
+  if (!layout.hard_budget()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the ", layout.options.policy,
+                     " policy can pass its budget; use another"));
+  }
+  const bool keeps_all = layout.accounting == Accounting::kKeepsAll;
+  const int64_t windows = layout.geometry.Windows(tokens);
+  const int64_t hot =
+      keeps_all
+          ? std::min<int64_t>(windows, layout.geometry.RecentWindows() + 1)
+          : windows;
+  int64_t charge = layout.fixed_bytes;
+  for (const LayerLayout& layer : layout.layers) {
+    const int64_t coded = layer.rung_bytes.back();
+    charge += layer.kv_heads * (hot * std::max(layer.rung_bytes[kHot], coded) +
+                                (windows - hot) * coded);
+  }
+  if (keeps_all && charge > layout.budget_bytes)
+    return CannotKeepAll(layout, tokens, charge);
+  return std::min(charge, layout.budget_bytes);
 }
 
 absl::StatusOr<int64_t> RoomForPins(const PageStore& pages, Pins pins) {

@@ -30,6 +30,9 @@ absl::StatusOr<int64_t> RoomForPins(const PageStore& pages, Pins pins);
 // that decoding routes once a window and not once a layer.
 int64_t Shortfall(const PageStore& pages, int64_t tokens);
 
+// No RoomForStep gives more on the way to `tokens`, if nothing is pinned.
+absl::StatusOr<int64_t> MostRoom(const Layout& layout, int64_t tokens);
+
 }  // namespace kvtide::internal
 
 #endif  // KVTIDE_CACHEMGR_INTERNAL_BUDGET_H_

@@ -49,6 +49,8 @@ class PageStore {
 
   const Layout& layout() const { return layout_; }
   const PageTable& table() const { return table_; }
+  const Arena& arena() const { return arena_; }
+  Arena& arena() { return arena_; }
   const ExactPages& exact() const { return exact_; }
   ExactPages& exact() { return exact_; }
 

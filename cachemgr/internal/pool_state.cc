@@ -46,7 +46,8 @@ absl::StatusOr<std::shared_ptr<BackingStore>> PoolState::OpenBacking(
   return store;
 }
 
-absl::Status PoolState::AddExtents(std::span<std::byte* const> extents) {
+absl::Status PoolState::CheckExtents(
+    std::span<std::byte* const> extents) const {
   if (memory_ != PoolOptions::Memory::kCaller) {
     return absl::FailedPreconditionError(
         "this pool maps its own memory; create it with Memory::kCaller to lend "
@@ -59,14 +60,23 @@ absl::Status PoolState::AddExtents(std::span<std::byte* const> extents) {
           absl::StrCat("extent ", i, " is null or not aligned to 64 bytes"));
     }
   }
+  return absl::OkStatus();
+}
+
+absl::Status PoolState::AddExtents(std::span<std::byte* const> extents) {
+  KVTIDE_RETURN_IF_ERROR(CheckExtents(extents));
   spare_extents_.insert(spare_extents_.end(), extents.begin(), extents.end());
   return absl::OkStatus();
 }
 
+absl::Status PoolState::MakeStaging() {
+  if (staging_ != nullptr) return absl::OkStatus();
+  KVTIDE_ASSIGN_OR_RETURN(staging_, backend_->Allocate(kStagingBytes));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<std::byte*>> PoolState::TakeExtents(int64_t count) {
-  if (staging_ == nullptr) {
-    KVTIDE_ASSIGN_OR_RETURN(staging_, backend_->Allocate(kStagingBytes));
-  }
+  KVTIDE_RETURN_IF_ERROR(MakeStaging());
   std::vector<std::byte*> taken;
   if (memory_ == PoolOptions::Memory::kCaller) {
     if (count > std::ssize(spare_extents_)) {

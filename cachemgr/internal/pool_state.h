@@ -41,6 +41,7 @@ class PoolState {
   int64_t extent_bytes() const { return extent_bytes_; }
   int64_t held_bytes() const { return held_extents_ * extent_bytes_; }
 
+  absl::Status CheckExtents(std::span<std::byte* const> extents) const;
   absl::Status AddExtents(std::span<std::byte* const> extents);
 
   // All `count` extents, or none.
@@ -50,7 +51,8 @@ class PoolState {
   // Lets the system have back an unused part of an extent, if it is ours.
   void Discard(std::byte* memory, int64_t bytes);
 
-  // kStagingBytes of scratch. It exists once any extent has been taken.
+  // kStagingBytes of scratch. TakeExtents makes it too.
+  absl::Status MakeStaging();
   std::byte* staging() const { return staging_; }
 
   // The store for CacheOptions::backing; null if that is empty. Caches that

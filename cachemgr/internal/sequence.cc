@@ -210,6 +210,13 @@ absl::Status Sequence::Restore(SnapshotReader& reader) {
   return ReadState(reader, pool_.backend(), pages_, *policy_);
 }
 
+std::unique_ptr<Sequence> Sequence::Successor() const {
+  std::unique_ptr<Sequence> blank = Blank();
+  blank->Borrow(pages_.arena().borrowed())
+      .IgnoreError();  // They fitted before.
+  return blank;
+}
+
 std::unique_ptr<Sequence> Sequence::Blank() const {
   return std::make_unique<Sequence>(layout_, pool_, pages_.exact().store());
 }

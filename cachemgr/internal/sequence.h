@@ -53,12 +53,17 @@ class Sequence {
   absl::Status Truncate(int64_t tokens);
   absl::Status Pin(int64_t start, int64_t end);
   absl::StatusOr<std::unique_ptr<Sequence>> Fork();
-  std::unique_ptr<Sequence> Blank() const;
+  // A blank sequence to take its place, with the extents that it has borrowed.
+  std::unique_ptr<Sequence> Successor() const;
+  absl::Status Borrow(std::span<std::byte* const> extents) {
+    return pages_.arena().Borrow(extents);
+  }
   absl::Status Save(SnapshotWriter& writer);
   // Of a blank sequence, which is of no use if this fails.
   absl::Status Restore(SnapshotReader& reader);
 
  private:
+  std::unique_ptr<Sequence> Blank() const;
   void Close(int layer);
   void TakeInArrived();
   void DropUnreachable(int layer);

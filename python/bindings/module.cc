@@ -4,14 +4,17 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -66,8 +69,17 @@ nb::object ToNumPy(std::vector<T>& values) {
   return nb::ndarray<nb::numpy, T>(values.data(), {values.size()}).cast();
 }
 
-// Each request is (cache, queries, keys, values, output). Raises the first
-// failure; the other requests have run.
+// Raises the first failure; the other requests have run.
+void Run(const Pool& pool, int layer,
+         const std::vector<AttendRequest>& requests, uintptr_t stream) {
+  const nb::gil_scoped_release unlocked;
+  for (const absl::Status& status :
+       pool.Attend(layer, requests, {std::bit_cast<void*>(stream)})) {
+    Check(status);
+  }
+}
+
+// Each request is (cache, queries, keys, values, output).
 void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch,
             uintptr_t stream) {
   BorrowedArrays arrays(pool.device());
@@ -80,11 +92,41 @@ void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch,
          {arrays.Read("keys", item[2]), arrays.Read("values", item[3])},
          arrays.Write("output", item[4])});
   }
-  const nb::gil_scoped_release unlocked;
-  for (const absl::Status& status :
-       pool.Attend(layer, requests, {std::bit_cast<void*>(stream)})) {
-    Check(status);
+  Run(pool, layer, requests, stream);
+}
+
+// The same for arrays that hold the whole batch. A row is a cache, and the
+// start and count of its tokens.
+void AttendPacked(const Pool& pool, int layer,
+                  const std::vector<std::tuple<Cache*, int64_t, int64_t>>& rows,
+                  nb::handle q, nb::handle k, nb::handle v, nb::handle out,
+                  uintptr_t stream) {
+  BorrowedArrays arrays(pool.device());
+  const Tokens queries = arrays.Read("queries", q);
+  const KeyValues fresh = {arrays.Read("keys", k), arrays.Read("values", v)};
+  const MutableTokens output = arrays.Write("output", out);
+  const int64_t tokens = std::min(
+      {queries.tokens, fresh.keys.tokens, fresh.values.tokens, output.tokens});
+  std::vector<AttendRequest> requests;
+  requests.reserve(rows.size());
+  for (const auto& [cache, start, count] : rows) {
+    if (start < 0 || count < 0 || count > tokens - start)
+      throw std::invalid_argument("a row lies outside the arrays");
+    requests.push_back({cache,
+                        queries.SliceTokens(start, count),
+                        {fresh.keys.SliceTokens(start, count),
+                         fresh.values.SliceTokens(start, count)},
+                        output.SliceTokens(start, count)});
   }
+  Run(pool, layer, requests, stream);
+}
+
+void AddExtents(Cache& cache, const std::vector<uintptr_t>& addresses) {
+  std::vector<std::byte*> extents(addresses.size());
+  std::ranges::transform(addresses, extents.begin(), [](uintptr_t address) {
+    return std::bit_cast<std::byte*>(address);
+  });
+  Check(cache.AddExtents(extents));
 }
 
 void BindOptions(nb::module_& m) {
@@ -132,7 +174,11 @@ void BindOptions(nb::module_& m) {
       .def(nb::init())
       .def_rw("device", &PoolOptions::device)
       .def_rw("threads", &PoolOptions::threads)
-      .def_rw("kernels", &PoolOptions::kernels);
+      .def_rw("kernels", &PoolOptions::kernels)
+      .def("lend", [](PoolOptions& o, int64_t extent_bytes) {
+        o.memory = PoolOptions::Memory::kCaller;
+        o.extent_bytes = extent_bytes;
+      });
 }
 
 void BindReports(nb::module_& m) {
@@ -178,6 +224,7 @@ void BindCache(nb::module_& m) {
       .def_static("create",
                   [](const PoolOptions& o) { return Unwrap(Pool::Create(o)); })
       .def("attend", Attend)
+      .def("attend_packed", AttendPacked)
       .def("kernels", &Pool::kernels)
       .def("device", &Pool::device);
   nb::class_<Cache>(m, "Cache")
@@ -197,6 +244,11 @@ void BindCache(nb::module_& m) {
           WithoutGil())
       .def(
           "fork", [](const Cache& c) { return Unwrap(c.Fork()); }, WithoutGil())
+      .def("add_extents", AddExtents)
+      .def("extents_for",
+           [](const Cache& c, int64_t tokens) {
+             return Unwrap(c.ExtentsFor(tokens));
+           })
       .def("reset", &Cache::Reset, WithoutGil())
       .def("read",
            [](const Cache& c, int layer, int head) {
@@ -252,6 +304,15 @@ void BindSnapshots(nb::module_& m) {
         return nb::make_tuple(std::move(cache), ToBytes(note));
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  m.def("restore", [](Cache& cache, const nb::bytes& snapshot) {
+    const absl::string_view bytes = View(snapshot);
+    Check(Unlocked([&] { return cache.Restore(bytes); }));
+  });
+  m.def("read_note", [](const nb::bytes& snapshot) {
+    const absl::string_view bytes = View(snapshot);
+    return ToBytes(
+        Unwrap(Unlocked([&] { return ReadSnapshotHeader(bytes); })).note);
+  });
   m.def("write_snapshot", [](const nb::bytes& path, const nb::bytes& snapshot) {
     const std::string name(View(path));
     const absl::string_view bytes = View(snapshot);

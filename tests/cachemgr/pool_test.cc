@@ -45,6 +45,14 @@ class LentMemory {
       ASSERT_THAT(pool_.AddExtents({&bytes, 1}), IsOk());
     }
   }
+  // Tops up what one cache has borrowed to `count` extents.
+  void LendTo(Cache& cache, int64_t count) {
+    while (std::ssize(extents_) < count) {
+      extents_.push_back(Buffer::Create(pool_, kExtentBytes).value());
+      std::byte* bytes = extents_.back().data();
+      ASSERT_THAT(cache.AddExtents({&bytes, 1}), IsOk());
+    }
+  }
   const Pool& pool() const { return pool_; }
 
  private:
@@ -53,6 +61,40 @@ class LentMemory {
   std::vector<Buffer> extents_;
   Pool pool_;
 };
+
+TEST(Pool, ACacheLivesInTheExtentsThatItAsksFor) {
+  for (const char* policy : {"adaptive", "recent", "fixed"}) {
+    const CacheOptions options =
+        SmallOptions(policy, policy == std::string("fixed") ? 900 : 300);
+    LentMemory lent;
+    Cache cache = Cache::Create(options, lent.pool()).value();
+    test::Random random(5);
+    for (const int tokens : {1, 35, 1, 300, 31, 2, 400}) {
+      lent.LendTo(cache,
+                  cache.ExtentsFor(cache.tokens_seen() + tokens).value());
+      Feed(cache, tokens, tokens, random);
+    }
+    EXPECT_EQ(lent.pool().held_bytes(), 0);
+    EXPECT_THAT(cache.Fork().status(),
+                FailsWith(StatusCode::kResourceExhausted, "add extents"));
+
+    const std::string snapshot = cache.Save().value();
+    const std::string before = Fingerprint(cache);
+    EXPECT_THAT(cache.Restore(snapshot),
+                FailsWith(StatusCode::kFailedPrecondition, "not empty"));
+    cache.Reset();
+    ASSERT_THAT(cache.Restore(snapshot), IsOk());
+    EXPECT_EQ(Fingerprint(cache), before);
+    EXPECT_THAT(test::NewCache(SmallOptions(policy, 2000)).Restore(snapshot),
+                FailsWith(StatusCode::kFailedPrecondition, "other options"));
+  }
+  EXPECT_EQ(
+      test::NewCache(SmallOptions("adaptive", 900)).ExtentsFor(1 << 20).value(),
+      1);
+  EXPECT_THAT(
+      test::NewCache(SmallOptions("fixed", 900)).ExtentsFor(1 << 20).status(),
+      FailsWith(StatusCode::kResourceExhausted, "never deletes"));
+}
 
 // Pitfall 22, for the free pages.
 TEST(Pool, BitsDependOnNeitherThreadsNorMemory) {

@@ -17,6 +17,7 @@ from kvtide._coding import token_bytes
 from kvtide._eval.passages import NAMES, QUESTION_TOKENS, Passage, cut, plant
 from kvtide._files import check_writable
 from kvtide._options import Options
+from kvtide._precheck import AMPLE, check_early
 from kvtide._profile import LayerProfile, Profile
 from kvtide._text import read_text
 
@@ -116,7 +117,7 @@ def _check(
         ("adaptive+profile", arguments.budget, sized | Options(profile=profile)),
     ]
     arms = [
-        Arm(name, size, TideCache(runner.model, size or shared.AMPLE, **options))
+        Arm(name, size, TideCache(runner.model, size or AMPLE, **options))
         for name, size, options in settings
     ]
     with progress("checking", (len(arms) + 1) * len(passages) * tokens) as advance:
@@ -170,8 +171,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.output} is one of the texts; give another name")
     types = [kv_type.lower().replace(" ", "") for kv_type in arguments.types]
     for kv_type in types:
-        shared.check_early(shared.AMPLE, Options(policy="fixed", kv_types=kv_type or "?"))
-    shared.check_early(arguments.budget, Options())
+        check_early(AMPLE, Options(policy="fixed", kv_types=kv_type or "?"))
+    check_early(arguments.budget, Options())
 
     from kvtide.hf import TideCache  # isort: skip  # First, as it says what to install.
     from kvtide._calibrate.survey import choose_types, head_weights, reversed_types, survey

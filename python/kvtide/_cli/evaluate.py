@@ -15,6 +15,7 @@ from kvtide._cli.results import print_conversation, print_results
 from kvtide._eval.passages import NAMES, QUESTION_TOKENS, Passage, cut, plant
 from kvtide._extras import require
 from kvtide._options import Options
+from kvtide._precheck import AMPLE, check_early
 from kvtide._text import read_text
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def _check(arguments: argparse.Namespace, settings: Sequence[arms.Setting]) -> N
     if arguments.turns and arguments.plot:
         raise ValueError("--plot draws no turns; leave out one of the two")
     for _, budget, options in settings:
-        shared.check_early(budget or shared.AMPLE, options)
+        check_early(budget or AMPLE, options)
     if arguments.plot:
         require("hf", "matplotlib", "torch", "transformers")
         from kvtide._eval import plot
@@ -176,7 +177,7 @@ def run(arguments: argparse.Namespace) -> None:
     passages = _passages(runner, texts, arguments)
     sized = Options(max_tokens=len(passages[0].context))
     rows = [
-        Arm(name, budget, TideCache(runner.model, budget or shared.AMPLE, **options | sized))
+        Arm(name, budget, TideCache(runner.model, budget or AMPLE, **options | sized))
         for name, budget, options in settings
     ]
     protocol = Protocol(arguments.chunk, arguments.scored, arguments.step, arguments.free_tokens)

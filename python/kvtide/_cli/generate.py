@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kvtide._cli import arguments as shared
 from kvtide._cli.display import print_json, print_table, progress
 from kvtide._core import format_bytes
+from kvtide._precheck import AMPLE, check_early
 from kvtide._reports import Stats
 from kvtide._text import read_text
 
@@ -106,12 +107,12 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty; give a question or an instruction")
     document = "" if arguments.document is None else read_text(arguments.document).strip() + "\n\n"
-    default = shared.AMPLE if arguments.policy == "fixed" else "10%"
+    default = AMPLE if arguments.policy == "fixed" else "10%"
     budget = default if arguments.budget is None else arguments.budget
     options = shared.cache_options(arguments, arguments.policy)
     # A sidecar knows its own places for a backing store.
     remote_backing = arguments.server is not None and arguments.backing is not None
-    shared.check_early(budget, options | {"backing": "memory"} if remote_backing else options)
+    check_early(budget, options | {"backing": "memory"} if remote_backing else options)
     client = _connect(arguments)
     if client is not None:
         options["device"] = None

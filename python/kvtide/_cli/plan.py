@@ -15,6 +15,7 @@ from kvtide._plan.config import Config, load_config
 from kvtide._plan.energy import read_energy
 from kvtide._plan.shape import Shape, Weights, estimate_weights, shape_of
 from kvtide._plan.traffic import Traffic, recommend
+from kvtide._precheck import AMPLE, check_early
 
 NAME = "plan"
 EXAMPLE = "kvtide plan HuggingFaceTB/SmolLM2-135M-Instruct --tokens 8192 --memory 4GiB"
@@ -69,7 +70,7 @@ def _weights(config: Config, shape: Shape, given: str | None) -> Weights:
 
 
 def _coded_bytes(layers: Sequence[Layer], kv_types: str) -> list[float]:
-    Cache(layers, budget="1TiB", policy="fixed", kv_types=kv_types)  # It checks the list.
+    Cache(layers, budget=AMPLE, policy="fixed", kv_types=kv_types)  # It checks the list.
     entries = kv_types.split(",")
     entries += entries[-1:] * (len(layers) - len(entries))
     return [
@@ -82,7 +83,7 @@ def _kept_bytes(dense: Traffic, tokens: int, arguments: argparse.Namespace) -> i
     if arguments.kv_types is not None:
         coded = _coded_bytes(dense.layers, arguments.kv_types)
         return dataclasses.replace(dense, token_bytes=coded).kv_bytes(tokens)
-    shared.check_early(arguments.budget, Options())
+    check_early(arguments.budget, Options())
     budget = arguments.budget.strip()
     if budget.endswith("%"):
         size = int(

@@ -6,7 +6,6 @@ and shows at construction whatever cannot be served.
 """
 
 import dataclasses
-import hashlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import torch
 from transformers import DynamicCache
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
+from kvtide._identity import weights_digest
 from kvtide._options import Layer
 from kvtide.hf._hooks import AttendingLayer, Handover, Mask, cache_keyword, select_attention
 
@@ -138,10 +138,5 @@ def probe(model: Any) -> tuple[list[Layer], Place]:
 
 
 def identity(model: Any) -> str:
-    """Tells a model from others of its shape by a sample of its weights, wherever it came from."""
-    digest = hashlib.sha256()
-    for weights in model.parameters():
-        if weights.is_floating_point() and not weights.is_meta:
-            sample = weights.detach().flatten()[:: weights.numel() // 64 + 1]
-            digest.update(sample.float().cpu().numpy().tobytes())
-    return f"{model.config.model_type}-{digest.hexdigest()[:16]}"
+    """A TideCache's `model_id`."""
+    return f"{model.config.model_type}-{weights_digest(model)}"

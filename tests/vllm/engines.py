@@ -1,0 +1,127 @@
+"""Real vLLM engines with kvtide in them, in this process or behind `vllm serve`."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import openai
+
+from sidecar import until
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HANDBOOK = (Path(__file__).parents[2] / "examples" / "handbook.txt").read_text()
+BLOCK_BYTES = 32 * 23_040  # 32 tokens of that model, at 16 bits.
+
+_PLUGIN = tempfile.TemporaryDirectory(prefix="kvtide")
+
+
+def use_plain_cpu():
+    """Installs plain_cpu.py as a platform plugin, for this process and its children."""
+    folder = Path(_PLUGIN.name)
+    (folder / "plain_cpu_plugin.py").write_text("def name(): return 'plain_cpu.PlainCpu'\n")
+    info = folder / "plain_cpu-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: plain_cpu\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[vllm.platform_plugins]\nplain_cpu = plain_cpu_plugin:name\n"
+    )
+    sys.path.append(str(folder))
+    os.environ.update(
+        PYTHONPATH=f"{folder}:{Path(__file__).parent}",
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    )
+
+
+@contextlib.contextmanager
+def engine(budget, blocks, **settings):
+    import vllm
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    os.environ["KVTIDE_BUDGET"] = budget
+    defaults = {
+        "dtype": "float32",
+        "worker_cls": "kvtide.vllm.Worker",
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+        "kv_cache_memory_bytes": (blocks + 1) * BLOCK_BYTES,  # Block 0 is reserved.
+        "max_model_len": 4352,
+        "max_num_batched_tokens": 256,
+    }
+    llm = vllm.LLM(MODEL, **defaults | settings)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+class Serve:
+    """`vllm serve` on loopback."""
+
+    def __init__(self, folder, *flags, **environment):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self._port = probe.getsockname()[1]
+        self._log = Path(folder) / f"vllm-{self._port}.log"
+        line = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--dtype", "float32"]
+        line += [
+            "--worker-cls",
+            "kvtide.vllm.Worker",
+            "--enforce-eager",
+            "--no-enable-prefix-caching",
+        ]
+        line += ["--host", "127.0.0.1", "--port", self._port, "--max-model-len", 2048]
+        line += [
+            "--kv-cache-memory-bytes",
+            64 * BLOCK_BYTES,
+            "--enable-prompt-tokens-details",
+            *flags,
+        ]
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                list(map(str, line)),
+                stdout=log,
+                stderr=log,
+                env=os.environ | environment,
+                start_new_session=True,
+            )
+        self.client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self._port}/v1", api_key="none", max_retries=0
+        )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def metric(self, name):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        lines = opener.open(f"http://127.0.0.1:{self._port}/metrics").read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+    def __enter__(self):
+        try:
+            until(lambda: "startup complete" in self.log or self._process.poll() is not None, 600)
+            assert self._process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(30)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
