@@ -65,7 +65,7 @@ endif()
 # What every target of the project needs.
 add_library(kvtide_base INTERFACE)
 target_compile_features(kvtide_base INTERFACE cxx_std_20)
-target_include_directories(kvtide_base INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(kvtide_base INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(kvtide_base INTERFACE
   absl::status absl::statusor absl::strings absl::str_format)
 
@@ -104,6 +104,8 @@ if(KVTIDE_REPLAY)
 endif()
 if(KVTIDE_PYTHON)
   add_subdirectory(python)
+elseif(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
 endif()
 if(KVTIDE_TESTS OR KVTIDE_GPU_TOOLS)
   enable_testing()

@@ -19,6 +19,7 @@ add_library(kvtide_cachemgr STATIC
   internal/stretch.cc
   options.cc
   pool.cc
+  setup.cc
   size.cc
   snapshot_file.cc)
 target_link_libraries(kvtide_cachemgr

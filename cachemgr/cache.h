@@ -25,9 +25,9 @@ class Sequence;
 // The keys and values of one sequence, under a byte budget.
 //
 // A method that returns an error has changed nothing, except as Attend says of
-// a GPU. Calls from several
-// threads are safe, and take turns with all others on the same pool. With the
-// same kernels, equal calls give equal bits, whatever the threads or the batch.
+// a GPU. Calls from several threads are safe, and take turns with all others on
+// the same pool. With the same kernels, equal calls give equal bits, whatever
+// the threads or the batch.
 class Cache {
  public:
   // A cache with a pool of its own. A budget under the minimum is kOutOfRange.

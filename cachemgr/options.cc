@@ -1,6 +1,5 @@
 #include "cachemgr/options.h"
 
-#include <algorithm>
 #include <string>
 
 #include "absl/status/status.h"
@@ -26,14 +25,6 @@ absl::StatusOr<DType> DTypeNamed(absl::string_view field,
   return absl::InvalidArgumentError(
       absl::StrCat(field, " is \"", absl::Utf8SafeCEscape(name),
                    "\", but must be f16, bf16 or f32"));
-}
-
-std::string WarningAbout(const CacheOptions& options) {
-  const int64_t entries = std::ranges::count(options.kv_types, ',') + 1;
-  if (entries == 1 || entries >= std::ssize(options.layers)) return "";
-  return absl::StrCat("kv_types has ", entries, " entries for ",
-                      options.layers.size(),
-                      " layers, so the last covers the rest");
 }
 
 }  // namespace kvtide

@@ -82,9 +82,6 @@ struct CacheOptions {
   std::string nvm_noise;
 };
 
-// What is allowed in the options but may be a slip; empty if there is nothing.
-std::string WarningAbout(const CacheOptions& options);
-
 struct PoolOptions {
   enum class Memory : uint8_t {
     kOwn,     // The pool maps extents as it needs them.

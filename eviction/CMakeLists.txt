@@ -1,7 +1,3 @@
-add_library(kvtide_eviction STATIC
-  adaptive.cc
-  fixed.cc
-  policy.cc
-  qevict.cc
-  recent.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_library(kvtide_eviction STATIC ${sources})
 target_link_libraries(kvtide_eviction PUBLIC kvtide_base absl::function_ref)

@@ -22,7 +22,6 @@
 #include <utility>
 #include <vector>
 
-#include "eviction/policies.h"
 #include "eviction/policy.h"
 
 namespace kvtide::eviction {

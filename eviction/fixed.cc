@@ -13,7 +13,6 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "eviction/policies.h"
 #include "eviction/policy.h"
 
 namespace kvtide::eviction {

@@ -5,9 +5,12 @@
 #include "absl/status/status.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "eviction/policies.h"
 
 namespace kvtide::eviction {
+
+// Defined in the other files of this folder.
+PolicyFactory MakeAdaptive, MakeQEvict, MakeEvict, MakeRecent, MakeFixed;
+
 namespace {
 
 constexpr PolicyKind kPolicies[] = {
@@ -19,6 +22,8 @@ constexpr PolicyKind kPolicies[] = {
 };
 
 }  // namespace
+
+std::span<const PolicyKind> PolicyKinds() { return kPolicies; }
 
 absl::StatusOr<const PolicyKind*> PolicyNamed(absl::string_view name) {
   std::string known;

@@ -96,8 +96,8 @@ struct PolicyOptions {
   int64_t budget_bytes = 0;
   std::string kv_types;
   bool has_backing = false;
-  std::vector<std::vector<ErrorWeights>>
-      weights;  // By layer and head; or none.
+  // By layer and head; or none.
+  std::vector<std::vector<ErrorWeights>> weights;
 };
 
 struct LayerState {
@@ -206,15 +206,19 @@ enum class Accounting : uint8_t {
   kSlots,
 };
 
+using MadePolicy = absl::StatusOr<std::unique_ptr<Policy>>;
+using PolicyFactory = MadePolicy(const PolicyOptions& options);
+
 struct PolicyKind {
   const char* name;
   int window_tokens;
   int default_sink_tokens;
   Accounting accounting;
   bool takes_backing_and_profile;
-  absl::StatusOr<std::unique_ptr<Policy>> (*make)(const PolicyOptions& options);
+  PolicyFactory* make;
 };
 
+std::span<const PolicyKind> PolicyKinds();
 absl::StatusOr<const PolicyKind*> PolicyNamed(absl::string_view name);
 
 }  // namespace kvtide::eviction

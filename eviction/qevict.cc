@@ -12,7 +12,6 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "eviction/policies.h"
 #include "eviction/policy.h"
 
 namespace kvtide::eviction {

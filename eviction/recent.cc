@@ -7,7 +7,6 @@
 #include <tuple>
 #include <vector>
 
-#include "eviction/policies.h"
 #include "eviction/policy.h"
 
 namespace kvtide::eviction {

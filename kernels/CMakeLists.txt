@@ -1,3 +1,4 @@
+file(GLOB formats CONFIGURE_DEPENDS formats/*.cc)
 add_library(kvtide_kernels STATIC
   cpu/attention_runner.cc
   cpu/cpu_backend.cc
@@ -8,13 +9,7 @@ add_library(kvtide_kernels STATIC
   cuda/device_ledger.cc
   cuda/work_queue.cc
   format.cc
-  formats/fp8.cc
-  formats/ggml.cc
-  formats/hot.cc
-  formats/int2.cc
-  formats/nvm.cc
-  formats/tide.cc
-  formats/turbo.cc
+  ${formats}
   isa.cc
   reference.cc
   rope.cc

@@ -7,10 +7,14 @@
 #include "absl/status/status.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/formats/codecs.h"
 #include "kernels/rotation.h"
 
 namespace kvtide::kernels {
+
+// Defined in formats/.
+extern const Codec kHotCodec, kTideCodec, kInt2Codec, kQ8Codec, kQ5Codec,
+    kQ4Codec, kFp8Codec, kTurbo3Codec, kTurbo4Codec, kNvmCodec;
+
 namespace {
 
 struct FormatRow {
@@ -18,13 +22,15 @@ struct FormatRow {
   const Codec* codec;
 };
 
-// Indexed by Format.
+// Indexed by Format, whose named values come first.
 constexpr FormatRow kFormats[] = {
-    {"f16", &kHotCodec},      {"bf16", &kHotCodec},   {"f32", &kHotCodec},
-    {"tide8", &kTideCodec},   {"tide4", &kTideCodec}, {"tide2", &kTideCodec},
-    {"int2", &kInt2Codec},    {"q8_0", &kQ8Codec},    {"q5_1", &kQ5Codec},
-    {"q4_0", &kQ4Codec},      {"fp8", &kFp8Codec},    {"turbo3", &kTurboCodec},
-    {"turbo4", &kTurboCodec}, {"nvm4", &kNvmCodec},
+    {"f16", &kHotCodec},       {"bf16", &kHotCodec},
+    {"f32", &kHotCodec},       {"tide8", &kTideCodec},
+    {"tide4", &kTideCodec},    {"tide2", &kTideCodec},
+    {"int2", &kInt2Codec},     {"q8_0", &kQ8Codec},
+    {"q5_1", &kQ5Codec},       {"q4_0", &kQ4Codec},
+    {"fp8", &kFp8Codec},       {"turbo3", &kTurbo3Codec},
+    {"turbo4", &kTurbo4Codec}, {"nvm4", &kNvmCodec},
 };
 
 }  // namespace

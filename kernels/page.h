@@ -30,7 +30,8 @@ constexpr T RoundUp(T value, T multiple) {
 // The width of a row once it is padded with zeros for vector arithmetic.
 constexpr int PaddedDim(int dim) { return RoundUp(dim, 8); }
 
-// In the order of the table in format.cc. The hot formats mirror DType.
+// A row of the table in format.cc. Only the formats that have kernels of their
+// own are named here. The hot ones mirror DType.
 enum class Format : uint8_t {
   kF16,
   kBF16,
@@ -39,13 +40,6 @@ enum class Format : uint8_t {
   kTide4,
   kTide2,
   kInt2,
-  kQ8,
-  kQ5,
-  kQ4,
-  kFp8,
-  kTurbo3,
-  kTurbo4,
-  kNvm4,
 };
 
 constexpr bool IsHot(Format format) { return format <= Format::kF32; }

@@ -4,7 +4,8 @@ add_library(kvtide_contract STATIC
   contract/digest.cc
   io/files.cc
   io/json.cc
-  io/proto_json.cc)
+  io/proto_json.cc
+  io/text.cc)
 target_link_libraries(kvtide_contract PUBLIC
   kvtide::kvtide kvtide_proto absl::cleanup nlohmann_json::nlohmann_json OpenSSL::Crypto)
 target_compile_definitions(kvtide_contract PUBLIC KVTIDE_VERSION="${PROJECT_VERSION}")

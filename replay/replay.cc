@@ -11,15 +11,12 @@
 #include "absl/strings/match.h"
 #include "base/status_macros.h"
 #include "cachemgr/cache.h"
+#include "cachemgr/setup.h"
 #include "kernels/cpu/thread_pool.h"
 #include "replay/exact.h"
 
 namespace kvtide::replay {
 namespace {
-
-bool TakesBackingAndProfile(const std::string& policy) {
-  return policy == "adaptive" || policy == "fixed";
-}
 
 CacheOptions OptionsFor(const Trace& trace, const ReplayOptions& options,
                         const std::string& policy, const std::string& budget) {
@@ -31,13 +28,18 @@ CacheOptions OptionsFor(const Trace& trace, const ReplayOptions& options,
       .sink_tokens = options.sink_tokens,
       .recent_tokens = options.recent_tokens,
       .model_id = trace.model_id};
-  // With no fixed policy to take them, the cache says that they are misplaced.
-  if (policy == "fixed" || std::ranges::count(options.policies, "fixed") == 0) {
+  // With no policy to take an option, the cache says that it is misplaced.
+  const auto gets = [&](bool PolicyTraits::*takes) {
+    const auto is_taker = [&](const std::string& name) {
+      return TraitsOf(name).*takes;
+    };
+    return is_taker(policy) || std::ranges::none_of(options.policies, is_taker);
+  };
+  if (gets(&PolicyTraits::takes_kv_types)) {
     cache.kv_types = options.kv_types;
     cache.nvm_noise = options.nvm_noise;
   }
-  if (TakesBackingAndProfile(policy) ||
-      std::ranges::none_of(options.policies, TakesBackingAndProfile)) {
+  if (gets(&PolicyTraits::takes_backing_and_profile)) {
     cache.backing = options.backing;
     cache.backing_limit = options.backing_limit;
     if (options.profile) cache.profile = options.profile->For(trace);
@@ -294,19 +296,12 @@ const PolicyRun* BudgetRun::Find(const std::string& policy) const {
   return found == policies.end() ? nullptr : &*found;
 }
 
-absl::Status CheckOptions(ReplayOptions options) {
-  options.profile.reset();  // It is checked against each trace.
+absl::Status CheckOptions(const ReplayOptions& options) {
   KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create({}));
-  // As many layers as kv_types can list, and of a size that every format takes.
-  const Trace least = {
-      .tokens = 1,
-      .layers = std::vector<TraceLayer>(kMaxLayers, {.options = {1, 1, 32}})};
   for (const std::string& budget : options.budgets) {
     for (const std::string& policy : PoliciesOf(options)) {
-      absl::Status status =
-          Cache::Create(OptionsFor(least, options, policy, budget), pool)
-              .status();
-      if (!status.ok() && !absl::IsOutOfRange(status)) return status;
+      KVTIDE_RETURN_IF_ERROR(
+          CheckWithoutModel(OptionsFor({}, options, policy, budget), pool));
     }
   }
   return absl::OkStatus();

@@ -98,7 +98,7 @@ struct Replayed {
 };
 
 // Fails for what is wrong with the options whatever the trace.
-absl::Status CheckOptions(ReplayOptions options);
+absl::Status CheckOptions(const ReplayOptions& options);
 
 // Equal calls give equal metrics, whatever the threads.
 absl::StatusOr<Replayed> Replay(const Trace& trace,

@@ -25,6 +25,7 @@ add_executable(kvtide_tests
   cachemgr/model_test.cc
   cachemgr/pool_test.cc
   cachemgr/snapshot_test.cc
+  cachemgr/surface.cc
   eviction/policy_test.cc
   kernels/attention_test.cc
   kernels/format_test.cc)

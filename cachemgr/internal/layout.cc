@@ -104,7 +104,8 @@ absl::StatusOr<Format> FormatFor(const std::string& name, int dim,
 
 absl::Status CheckNoiseIsUsed(const Layout& layout) {
   const auto has_nvm = [](const LayerLayout& layer) {
-    return std::ranges::count(layer.rungs.back().formats, Format::kNvm4) > 0;
+    return std::ranges::count(layer.rungs.back().formats, "nvm4",
+                              kernels::FormatName) > 0;
   };
   if (layout.options.nvm_noise.empty() ||
       std::ranges::any_of(layout.layers, has_nvm))

@@ -6,7 +6,6 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
-#include "cachemgr/internal/checks.h"
 
 namespace kvtide::internal {
 namespace {
@@ -89,13 +88,6 @@ absl::StatusOr<kernels::Nvm> NvmOf(const CacheOptions& options) {
   if (options.profile.has_value())
     std::ranges::copy(options.profile->nvm4_levels, nvm.value_levels.begin());
   return nvm;
-}
-
-absl::StatusOr<std::vector<float>> FitNvm4Levels(std::span<const float> values,
-                                                 int dim) {
-  KVTIDE_RETURN_IF_ERROR(CheckRange("value_dim", dim, 1, kernels::kMaxDim));
-  const auto levels = kernels::FitValueLevels(values, dim);
-  return std::vector<float>(levels.begin(), levels.end());
 }
 
 }  // namespace kvtide::internal

@@ -3,7 +3,6 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_PROFILES_H_
 #define KVTIDE_CACHEMGR_INTERNAL_PROFILES_H_
 
-#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -22,10 +21,6 @@ std::vector<std::vector<eviction::ErrorWeights>> ErrorWeightsOf(
     const CacheOptions& options);
 
 absl::StatusOr<kernels::Nvm> NvmOf(const CacheOptions& options);
-
-// Profile::nvm4_levels for these [rows, dim] values.
-absl::StatusOr<std::vector<float>> FitNvm4Levels(std::span<const float> values,
-                                                 int dim);
 
 }  // namespace kvtide::internal
 

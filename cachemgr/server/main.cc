@@ -1,17 +1,15 @@
 // kvtide-server
 
 #include <CLI/CLI.hpp>
-#include <iostream>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
+#include "absl/status/statusor.h"
 #include "cachemgr/server/serve.h"
+#include "replay/io/flags.h"
 
 namespace kvtide::server {
 namespace {
 
 void Define(CLI::App& app, Flags& flags) {
-  app.set_version_flag("--version", "kvtide " KVTIDE_VERSION);
   app.footer(
       "example:\n  kvtide serve --listen unix:kvtide.sock --memory 4GiB "
       "--store snapshots");
@@ -34,7 +32,7 @@ void Define(CLI::App& app, Flags& flags) {
                  "\"disk\" (default: none)");
   app.add_option("--backing-size", flags.backing_size,
                  "the cap on their backing limits (default: 64GiB)");
-  app.add_option("--tokens", flags.tokens,
+  app.add_option("--token-file", flags.token_file,
                  "a file of bearer tokens, one a line");
   auto* certificate =
       app.add_option("--tls-cert", flags.tls_cert, "a PEM file, for TCP");
@@ -44,7 +42,8 @@ void Define(CLI::App& app, Flags& flags) {
   app.add_option("--metrics", flags.metrics,
                  "for Prometheus, such as 127.0.0.1:9464");
   app.add_option("--threads", flags.pool.threads,
-                 "for each session (default: one a processor, at most 8)");
+                 "for each session (default: one a processor, at most 8)")
+      ->transform(replay::AtLeast(1));
   app.add_option("--kernels", flags.pool.kernels,
                  "avx512, avx2 or reference (default: the fastest available)");
 }
@@ -54,23 +53,13 @@ absl::StatusOr<int> Main(int argc, char** argv) {
                "kvtide serve");
   Flags flags;
   Define(app, flags);
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::Success& request) {
-    return app.exit(request);
-  } catch (const CLI::ParseError& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(error.what(), "; see kvtide serve --help"));
-  }
-  return Serve(flags);
+  return replay::ParseAndRun(app, {argv + 1, argv + argc},
+                             [&] { return Serve(flags); });
 }
 
 }  // namespace
 }  // namespace kvtide::server
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
-  const absl::StatusOr<int> status = kvtide::server::Main(argc, argv);
-  if (status.ok()) return *status;
-  std::cerr << "kvtide: " << status.status().message() << '\n';
-  return 2;
+  return kvtide::replay::ExitStatus(kvtide::server::Main(argc, argv));
 }

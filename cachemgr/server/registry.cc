@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "cachemgr/server/log.h"
 #include "cachemgr/server/messages.h"
+#include "cachemgr/setup.h"
 
 namespace kvtide::server {
 namespace {
@@ -91,10 +92,9 @@ void Registry::Close(Session& session) {
 
 absl::StatusOr<Sequence::Seat> Registry::Reserve(const Cache& cache) {
   const CacheStats stats = cache.stats();
-  const std::string& policy = cache.options().policy;
   // The paper's baselines do not charge their bookkeeping to their budget.
   const int64_t margin =
-      policy == "qevict" || policy == "evict" ? stats.budget_bytes / 4 : 0;
+      TraitsOf(cache.options().policy).hard_budget ? 0 : stats.budget_bytes / 4;
   const int64_t on_disk =
       IsOnDisk(cache.options()) ? stats.backing_limit_bytes : 0;
   Sequence::Seat seat;

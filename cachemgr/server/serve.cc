@@ -21,6 +21,7 @@
 #include "cachemgr/server/log.h"
 #include "cachemgr/size.h"
 #include "replay/io/files.h"
+#include "replay/io/text.h"
 
 namespace kvtide::server {
 namespace {
@@ -43,6 +44,7 @@ absl::StatusOr<milliseconds> ParseTime(absl::string_view flag,
 absl::StatusOr<std::string> ReadSecret(const std::string& path) {
   if (path.empty()) return "";
   absl::StatusOr<std::string> text = replay::ReadFile(path, 1 << 20);
+  if (text.ok()) text = replay::DecodeText(*text);
   if (text.ok() && text->empty())
     text = absl::InvalidArgumentError("it is empty");
   KVTIDE_RETURN_IF_ERROR(replay::About(path, text.status()));
@@ -66,10 +68,12 @@ absl::StatusOr<Listeners> CheckListeners(const Flags& flags) {
   for (const std::string& address : listeners.addresses) {
     if (address.starts_with("unix:")) continue;
     KVTIDE_ASSIGN_OR_RETURN(const bool loopback, IsLoopback(address));
-    if (loopback || (!flags.tls_key.empty() && !flags.tokens.empty())) continue;
-    return absl::InvalidArgumentError(absl::StrCat(
-        address,
-        " is beyond loopback, which needs --tls-cert, --tls-key and --tokens"));
+    if (loopback || (!flags.tls_key.empty() && !flags.token_file.empty()))
+      continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat(address,
+                     " is beyond loopback, which needs --tls-cert, --tls-key "
+                     "and --token-file"));
   }
   if (!flags.metrics.empty() && !IsLoopback(flags.metrics).value_or(false)) {
     return absl::InvalidArgumentError(
@@ -177,7 +181,7 @@ absl::StatusOr<int> Serve(const Flags& flags) {
 
   KVTIDE_ASSIGN_OR_RETURN(v1::ServerInfo info, InfoFrom(flags));
   KVTIDE_ASSIGN_OR_RETURN(const Listeners listeners, CheckListeners(flags));
-  KVTIDE_ASSIGN_OR_RETURN(const Tenants tenants, ReadTenants(flags.tokens));
+  KVTIDE_ASSIGN_OR_RETURN(const Tenants tenants, ReadTenants(flags.token_file));
   std::vector<Descriptor> claims;
   Mailbox mailbox;
   for (const std::string& address : listeners.addresses) {

@@ -19,7 +19,7 @@ struct Flags {
   std::string ttl = "24h";
   std::string backing;
   std::string backing_size = "64GiB";
-  std::string tokens;
+  std::string token_file;
   std::string tls_cert;
   std::string tls_key;
   std::string metrics;

@@ -6,7 +6,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "replay/io/sha256.h"
 
 namespace kvtide::server {
@@ -26,8 +25,7 @@ std::string DigestOf(absl::string_view token) {
 absl::StatusOr<Tenants> Tenants::Parse(absl::string_view text) {
   Tenants tenants;
   int number = 0;
-  for (absl::string_view line :
-       absl::StrSplit(absl::StripPrefix(text, "\xEF\xBB\xBF"), '\n')) {
+  for (absl::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
     line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.front() == '#') continue;
@@ -35,7 +33,7 @@ absl::StatusOr<Tenants> Tenants::Parse(absl::string_view text) {
         !std::ranges::all_of(line, absl::ascii_isgraph)) {
       return absl::InvalidArgumentError(absl::StrCat(
           "line ", number, " must be a token of ", kLeastTokenBytes,
-          " or more ASCII characters with no spaces, saved as UTF-8"));
+          " or more ASCII characters with no spaces"));
     }
     tenants.digests_.insert(DigestOf(line));
   }

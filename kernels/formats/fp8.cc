@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/formats/codecs.h"
+#include "kernels/format.h"
 
 namespace kvtide::kernels {
 namespace {
@@ -38,19 +38,19 @@ PageBytes Fp8Bytes(Format /*format*/, const PageShape& shape) {
 }
 
 void EncodeFp8(const Isa& /*isa*/, const Transcoding& move, float* tile) {
-  std::transform(tile, tile + Fp8Bytes(Format::kFp8, move.shape).codes,
+  std::transform(tile, tile + Fp8Bytes(move.to.format, move.shape).codes,
                  move.to.codes, ToFp8);
 }
 
 void DecodeFp8(const Isa& /*isa*/, const Page& page, const PageShape& shape,
                float* tile) {
   std::transform(
-      page.codes, page.codes + Fp8Bytes(Format::kFp8, shape).codes, tile,
+      page.codes, page.codes + Fp8Bytes(page.format, shape).codes, tile,
       [](std::byte code) { return kValues[static_cast<size_t>(code)]; });
 }
 
 }  // namespace
 
-const Codec kFp8Codec = {Basis::kPlain, Fp8Bytes, EncodeFp8, DecodeFp8};
+extern const Codec kFp8Codec = {Basis::kPlain, Fp8Bytes, EncodeFp8, DecodeFp8};
 
 }  // namespace kvtide::kernels

@@ -13,7 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/formats/codecs.h"
+#include "kernels/format.h"
 #include "kernels/half.h"
 
 namespace kvtide::kernels {
@@ -149,8 +149,8 @@ constexpr Codec kCodec = {
 
 }  // namespace
 
-const Codec kQ8Codec = kCodec<Q8>;
-const Codec kQ5Codec = kCodec<Q5>;
-const Codec kQ4Codec = kCodec<Q4>;
+extern const Codec kQ8Codec = kCodec<Q8>;
+extern const Codec kQ5Codec = kCodec<Q5>;
+extern const Codec kQ4Codec = kCodec<Q4>;
 
 }  // namespace kvtide::kernels

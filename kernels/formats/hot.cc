@@ -1,6 +1,6 @@
 // f16, bf16 and f32: rows as the model made them, one after another.
 
-#include "kernels/formats/codecs.h"
+#include "kernels/format.h"
 
 namespace kvtide::kernels {
 namespace {
@@ -28,6 +28,6 @@ void DecodeHot(const Isa& isa, const Page& page, const PageShape& shape,
 
 }  // namespace
 
-const Codec kHotCodec = {Basis::kPlain, HotBytes, EncodeHot, DecodeHot};
+extern const Codec kHotCodec = {Basis::kPlain, HotBytes, EncodeHot, DecodeHot};
 
 }  // namespace kvtide::kernels

@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/formats/codecs.h"
+#include "kernels/format.h"
 #include "kernels/half.h"
 #include "kernels/rope.h"
 
@@ -91,6 +91,7 @@ void DecodeInt2(const Isa& isa, const Page& page, const PageShape& shape,
 
 }  // namespace
 
-const Codec kInt2Codec = {Basis::kPlain, Int2Bytes, EncodeInt2, DecodeInt2};
+extern const Codec kInt2Codec = {Basis::kPlain, Int2Bytes, EncodeInt2,
+                                 DecodeInt2};
 
 }  // namespace kvtide::kernels

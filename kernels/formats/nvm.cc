@@ -18,7 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "kernels/formats/codecs.h"
+#include "kernels/format.h"
 #include "kernels/rotation.h"
 
 namespace kvtide::kernels {
@@ -163,10 +163,10 @@ std::array<float, 16> FitValueLevels(std::span<const float> values, int dim) {
   return levels;
 }
 
-const Codec kNvmCodec = {.basis = Basis::kRotated,
-                         .bytes = NvmBytes,
-                         .encode = EncodeNvm,
-                         .decode = DecodeNvm,
-                         .has_f16_range = true};
+extern const Codec kNvmCodec = {.basis = Basis::kRotated,
+                                .bytes = NvmBytes,
+                                .encode = EncodeNvm,
+                                .decode = DecodeNvm,
+                                .has_f16_range = true};
 
 }  // namespace kvtide::kernels

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "kernels/formats/codecs.h"
+#include "kernels/format.h"
 #include "kernels/formats/tide_layout.h"
 #include "kernels/half.h"
 
@@ -97,6 +97,7 @@ void DecodeTide(const Isa& isa, const Page& page, const PageShape& shape,
 
 }  // namespace
 
-const Codec kTideCodec = {Basis::kRotated, TideBytes, EncodeTide, DecodeTide};
+extern const Codec kTideCodec = {Basis::kRotated, TideBytes, EncodeTide,
+                                 DecodeTide};
 
 }  // namespace kvtide::kernels

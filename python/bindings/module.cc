@@ -21,8 +21,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "cachemgr/cache.h"
-#include "cachemgr/internal/profiles.h"
 #include "cachemgr/pool.h"
+#include "cachemgr/setup.h"
 #include "cachemgr/size.h"
 #include "python/bindings/arrays.h"
 
@@ -326,6 +326,28 @@ void BindSnapshots(nb::module_& m) {
   });
 }
 
+void BindSetup(nb::module_& m) {
+  nb::class_<PolicyTraits>(m, "PolicyTraits")
+      .def_ro("hard_budget", &PolicyTraits::hard_budget)
+      .def_ro("takes_kv_types", &PolicyTraits::takes_kv_types)
+      .def_ro("takes_backing_and_profile",
+              &PolicyTraits::takes_backing_and_profile);
+  m.def("policy_names", PolicyNames);
+  m.def("traits_of",
+        [](const std::string& policy) { return TraitsOf(policy); });
+  m.def("check_without_model",
+        [](const CacheOptions& options, const Pool& pool) {
+          Check(CheckWithoutModel(options, pool));
+        });
+  m.def("format_bytes", FormatBytes);
+  m.def("parse_bytes", [](const std::string& field, const std::string& text) {
+    return Unwrap(ParseBytes(field, text));
+  });
+  m.def("fit_nvm4_levels", [](const std::vector<float>& values, int dim) {
+    return Unwrap(FitNvm4Levels(values, dim));
+  });
+}
+
 }  // namespace
 }  // namespace kvtide::python
 
@@ -341,11 +363,5 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param)
   python::BindReports(m);
   python::BindCache(m);
   python::BindSnapshots(m);
-  m.def("format_bytes", kvtide::FormatBytes);
-  m.def("parse_bytes", [](const std::string& field, const std::string& text) {
-    return python::Unwrap(kvtide::ParseBytes(field, text));
-  });
-  m.def("fit_nvm4_levels", [](const std::vector<float>& values, int dim) {
-    return python::Unwrap(kvtide::internal::FitNvm4Levels(values, dim));
-  });
+  python::BindSetup(m);
 }

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtide._cache import Cache
-from kvtide._options import Layer
+from kvtide._options import AMPLE, Layer
 
 WINDOW = 32
 Floats = NDArray[np.float32]
@@ -23,7 +23,7 @@ def round_trip(keys: Floats, values: Floats, kv_type: str) -> Coded:
     _, heads, dim = keys.shape
     cache = Cache(
         [Layer(heads, heads, dim, values.shape[2])],
-        budget="1TiB",
+        budget=AMPLE,
         policy="fixed",
         kv_types=kv_type,
         hot_dtype="f32",

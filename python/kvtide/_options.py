@@ -56,6 +56,7 @@ class Options(TypedDict, total=False):
     kernels: str | None
 
 
+AMPLE = "1TiB"  # A budget costs nothing until it is used.
 WHOLE_NUMBER_OPTIONS = ("max_tokens", "sink_tokens", "recent_tokens", "threads")
 POOL_OPTIONS = ("device", "threads", "kernels")
 _LAYER_OPTIONS = tuple(field.name for field in dataclasses.fields(Layer))

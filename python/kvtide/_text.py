@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 def read_text(path: Path) -> str:
-    """The file's text, from UTF-8, UTF-16 or UTF-32, with "\\n" for every line ending."""
+    """The file's text, from UTF-8, UTF-16 or UTF-32, with "\\n" for every line ending.
+
+    Accents are composed, as some systems save them apart and tokenizers mostly know them so.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -29,7 +33,7 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is binary (it has control characters); give a text file")
     if not text.strip():
         raise ValueError(f"{path} is empty; give a file with text in it")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:

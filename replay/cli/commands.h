@@ -18,8 +18,8 @@ namespace kvtide::replay {
 struct ReplayCommand {
   std::vector<std::string> traces;
   Question question;  // Less its path and digest.
-  ReplayOptions
-      options;  // Its policies are those to show beside the candidate.
+  // Its policies are those to show beside the candidate.
+  ReplayOptions options;
   std::string kernels;
   std::optional<int64_t> prompt_tokens;
   bool require_integrate = false;

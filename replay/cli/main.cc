@@ -3,7 +3,6 @@
 #include <CLI/CLI.hpp>
 #include <cmath>
 #include <cstdint>
-#include <iostream>
 #include <new>
 #include <string>
 #include <vector>
@@ -15,23 +14,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "replay/cli/commands.h"
+#include "replay/io/flags.h"
 
 namespace kvtide::replay {
 namespace {
-
-// Decimal only: CLI11 would read "010" as 8.
-CLI::Validator AtLeast(int least) {
-  const auto check = [least](std::string& text) -> std::string {
-    int value = 0;
-    if (!absl::SimpleAtoi(text, &value) || value < least) {
-      return absl::StrCat(text, " is not a whole number of ", least,
-                          " or more");
-    }
-    text = absl::StrCat(value);
-    return "";
-  };
-  return {check, ""};
-}
 
 std::string CheckError(const std::string& text) {
   double value = 0;
@@ -57,7 +43,7 @@ void DefineCacheOptions(CLI::App& app, ReplayCommand& command) {
   app.add_option_function<std::string>(
       "--hot-dtype",
       [&](const std::string& name) {
-        const absl::StatusOr<DType> dtype = DTypeNamed("--hot-dtype", name);
+        const absl::StatusOr<DType> dtype = DTypeNamed("hot_dtype", name);
         if (!dtype.ok()) {
           throw CLI::ValidationError(std::string(dtype.status().message()));
         }
@@ -148,8 +134,8 @@ void Define(CLI::App& app, AdjudicateCommand& command) {
   app.description("Judge a qevicteval/v1 request, and print the result.");
   app.footer(
       "example:\n  kvtide adjudicate --check fixtures/*.json\n\nThe exit "
-      "status "
-      "is 0 for any result, 1 if --check finds a mismatch, and 2 for bad "
+      "status is 0 for any result, 1 if --check finds a mismatch, and 2 for "
+      "bad "
       "input.");
   app.add_option("file", command.files,
                  "requests or fixtures, as JSON; - is standard input")
@@ -161,21 +147,12 @@ void Define(CLI::App& app, AdjudicateCommand& command) {
 }
 
 template <typename Command>
-absl::StatusOr<int> ParseAndRun(const std::string& name,
-                                const std::vector<std::string>& arguments,
-                                Command command) {
+absl::StatusOr<int> CarryOut(const std::string& name,
+                             const std::vector<std::string>& arguments,
+                             Command command) {
   CLI::App app("", name);
-  app.set_version_flag("--version", "kvtide " KVTIDE_VERSION);
   Define(app, command);
-  try {
-    app.parse(std::vector(arguments.rbegin(), arguments.rend()));
-  } catch (const CLI::Success& request) {
-    return app.exit(request);
-  } catch (const CLI::ParseError& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(error.what(), "; see ", name, " --help"));
-  }
-  return Run(command);
+  return ParseAndRun(app, arguments, [&] { return Run(command); });
 }
 
 absl::StatusOr<int> Main(std::vector<std::string> arguments) {
@@ -184,12 +161,11 @@ absl::StatusOr<int> Main(std::vector<std::string> arguments) {
     arguments.erase(arguments.begin());
   }
   if (first == "adjudicate") {
-    return ParseAndRun("kvtide adjudicate", arguments, AdjudicateCommand());
+    return CarryOut("kvtide adjudicate", arguments, AdjudicateCommand());
   }
-  return ParseAndRun(
-      "kvtide replay", arguments,
-      ReplayCommand{.command_line =
-                        "kvtide replay " + absl::StrJoin(arguments, " ")});
+  return CarryOut("kvtide replay", arguments,
+                  ReplayCommand{.command_line = "kvtide replay " +
+                                                absl::StrJoin(arguments, " ")});
 }
 
 }  // namespace
@@ -203,7 +179,5 @@ int main(int argc, char** argv) {
     status = absl::ResourceExhaustedError(
         "out of memory; give fewer budgets or policies, or a smaller --chunk");
   }
-  if (status.ok()) return *status;
-  std::cerr << "kvtide: " << status.status().message() << '\n';
-  return 2;
+  return kvtide::replay::ExitStatus(status);
 }

@@ -1,51 +1,17 @@
 #include "replay/io/json.h"
 
-#include <iconv.h>
-
 #include <cstddef>
-#include <cstdint>
 #include <string>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/status/status.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "replay/io/files.h"
+#include "replay/io/text.h"
 
 namespace kvtide::replay {
 namespace {
-
-// JSON begins with an ASCII character, so with no mark the zeros tell.
-const char* WideEncoding(absl::string_view text) {
-  if (text.size() < 4) return nullptr;
-  if (text[0] == 0 && text[1] == 0) return "UTF-32BE";
-  if (text[0] == 0 || absl::StartsWith(text, "\xFE\xFF")) return "UTF-16BE";
-  if (text[1] != 0 && !absl::StartsWith(text, "\xFF\xFE")) return nullptr;
-  return text[2] == 0 && text[3] == 0 ? "UTF-32LE" : "UTF-16LE";
-}
-
-absl::StatusOr<std::string> ToUtf8(absl::string_view text,
-                                   const char* encoding) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1) {
-    return absl::UnimplementedError(absl::StrCat(
-        "this system cannot read ", encoding, "; save it as UTF-8"));
-  }
-  const absl::Cleanup closer = [converter] { iconv_close(converter); };
-  std::string converted(text.size() * 3 / 2, '\0');
-  char* from = const_cast<char*>(text.data());
-  char* to = converted.data();
-  size_t unread = text.size();
-  size_t room = converted.size();
-  iconv(converter, &from, &unread, &to, &room);
-  if (unread > 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "not JSON: byte ", text.size() - unread, " is not ", encoding));
-  }
-  converted.resize(converted.size() - room);
-  return converted;
-}
 
 // The parser has no limit of its own, and comparing or printing a value
 // recurses. It also takes a zero byte for the end of the text.
@@ -80,11 +46,9 @@ std::string Shorten(std::string text, size_t most) {
 }  // namespace
 
 absl::StatusOr<Json> ParseJson(absl::string_view text) {
-  std::string converted;
-  if (const char* encoding = WideEncoding(text)) {
-    KVTIDE_ASSIGN_OR_RETURN(converted, ToUtf8(text, encoding));
-    text = converted;
-  }
+  const absl::StatusOr<std::string> decoded = DecodeText(text);
+  KVTIDE_RETURN_IF_ERROR(About("not JSON", decoded.status()));
+  text = *decoded;
   if (absl::StripAsciiWhitespace(text).empty()) {
     return absl::InvalidArgumentError("it is empty, but must be JSON");
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/cpu/cpu_backend.h"
+#include "kernels/format.h"
 #include "tests/support/pages.h"
 #include "tests/support/rows.h"
 #include "tests/support/scene.h"
@@ -62,15 +63,18 @@ TEST_P(AttentionTest, EveryFormatAtEveryHeadSize) {
 }
 
 TEST_P(AttentionTest, FormatsThatOnlyTheCpuTakes) {
+  std::vector<Format> formats;
+  for (const char* name :
+       {"q8_0", "q5_1", "q4_0", "fp8", "turbo3", "turbo4", "nvm4"}) {
+    formats.push_back(*kernels::FormatNamed(name));
+  }
   for (const int queries : {1, 53}) {
-    Check({.queries = queries,
-           .windows = 16,
-           .formats = {Format::kQ8, Format::kQ5, Format::kQ4, Format::kFp8,
-                       Format::kTurbo3, Format::kTurbo4, Format::kNvm4}});
+    Check({.queries = queries, .windows = 16, .formats = formats});
+    // ggml's blocks take no such head size.
     Check({.key_dim = 100,
            .value_dim = 6,
            .queries = queries,
-           .formats = {Format::kFp8, Format::kTurbo3, Format::kNvm4}});
+           .formats = {formats.begin() + 3, formats.end()}});
   }
 }
 

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from kvtide._text import read_text
-
 
 def test_generate_streams_then_shows_the_tiers(command, folder, handbook):
     arguments = ["generate", folder, "-p", "Why?", "-d", handbook, "--max-new-tokens", 5]
@@ -68,12 +66,6 @@ def test_bad_text_files_are_named(command, tmp_path, content, cause):
         assert (status, output) == (2, "")
         assert cause in error
         assert str(path) in error
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-def test_text_reads_alike_however_it_was_saved(tmp_path, encoding):
-    (tmp_path / "t").write_bytes("Un café\r\n東京\r\n".encode(encoding))
-    assert read_text(tmp_path / "t") == "Un café\n東京\n"
 
 
 @pytest.mark.parametrize(

@@ -280,7 +280,7 @@ def test_threads_that_share_a_server_and_a_client_get_their_own_bits(serve, tmp_
 def test_tenants_see_only_their_own(serve, tmp_path):  # Pitfall 30.
     tokens = [TOKENS[0] + "ab", TOKENS[0] + "a"]
     (tmp_path / "tokens").write_text("\ufeff# Two tenants.\r\n" + "\r\n".join(tokens))
-    server = serve("--tokens", tmp_path / "tokens", "--store", tmp_path / "store")
+    server = serve("--token-file", tmp_path / "tokens", "--store", tmp_path / "store")
     for token in (None, TOKENS[0]):
         with pytest.raises(PermissionError, match="bearer token"):
             server.connect(token=token)
@@ -319,7 +319,7 @@ def test_tcp_with_tls_and_tokens(serve, tmp_path):
     make += ["subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
     subprocess.run(make, check=True, capture_output=True)
     tokens.write_text(TOKENS[0])
-    flags = ["--tls-cert", certificate, "--tls-key", key, "--tokens", tokens]
+    flags = ["--tls-cert", certificate, "--tls-key", key, "--token-file", tokens]
     server = serve("--listen", "127.0.0.1:0", *flags)
     cache = server.connect(server.tcp_address(), token=TOKENS[0], ca_file=certificate).create(
         **SHAPE
@@ -334,15 +334,15 @@ def test_tcp_with_tls_and_tokens(serve, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--listen", "0.0.0.0:0"], "needs --tls-cert, --tls-key and --tokens"),
-        (["--listen", "[::]:0", "--tokens", "file"], "beyond loopback"),
+        (["--listen", "0.0.0.0:0"], "needs --tls-cert, --tls-key and --token-file"),
+        (["--listen", "[::]:0", "--token-file", "file"], "beyond loopback"),
         (["--metrics", "0.0.0.0:0"], "must be like 127.0.0.1"),
         (["--listen", "nowhere"], "neither unix:PATH nor HOST:PORT"),
         (["--listen", "unix:file"], "not a socket"),
         (["--listen", "unix:s"], "another server is there"),
         (["--memory", "lots"], '--memory is "lots"'),
         (["--lease", "5"], "a time like 30s"),
-        (["--tokens", "file"], "line 1 must be a token"),
+        (["--token-file", "file"], "line 1 must be a token"),
         (["--store", "file/x"], "has failed"),
         (["--store", "s3://bucket"], "must be a folder, or valkey://"),
     ],

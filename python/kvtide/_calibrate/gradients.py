@@ -14,7 +14,7 @@ from transformers.cache_utils import Cache as StockCache
 from kvtide._cache import Cache
 from kvtide._coding import WINDOW
 from kvtide._eval.passages import Passage
-from kvtide._options import Layer
+from kvtide._options import AMPLE, Layer
 from kvtide.hf._hooks import AttendingLayer, Handover, cache_keyword
 from kvtide.hf._probe import cache_layers
 
@@ -137,9 +137,7 @@ class _Attention(torch.autograd.Function):
     ) -> Any:
         context.layer = layer
         context.save_for_backward(q, k, v)
-        cache = Cache(
-            [layer.shape], budget="1TiB", hot_dtype="f32", threads=torch.get_num_threads()
-        )
+        cache = Cache([layer.shape], budget=AMPLE, hot_dtype="f32", threads=torch.get_num_threads())
         return cache.attend(0, *(x.detach().transpose(0, 1) for x in (q, k, v)))
 
     @staticmethod

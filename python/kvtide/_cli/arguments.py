@@ -37,7 +37,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def add_cache(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("cache options")
     group.add_argument(
-        "--device", default="cpu", help="for the model too: cpu (the default), cuda or cuda:N"
+        "--device",
+        type=str.lower,
+        default="cpu",
+        help="for the model too: cpu (the default), cuda or cuda:N",
     )
     group.add_argument("--hot-dtype", help="f16, bf16 or f32 (default: f16; bf16 for a bf16 model)")
     group.add_argument(

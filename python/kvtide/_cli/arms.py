@@ -5,16 +5,15 @@ import re
 from typing import Any, NamedTuple, cast
 
 from kvtide._cli import arguments as shared
+from kvtide._core import policy_names, traits_of
 from kvtide._options import Options
 
-_POLICIES = ("adaptive", "qevict", "evict", "recent", "fixed")
+_CODERS = {name for name in policy_names() if traits_of(name).takes_kv_types}
+_BACKED = {name for name in policy_names() if traits_of(name).takes_backing_and_profile}
 # An option goes only to the policies that take it, if any of them is compared.
 _TAKERS = {
-    "kv_types": {"fixed"},
-    "nvm_noise": {"fixed"},
-    "profile": {"adaptive", "fixed"},
-    "backing": {"adaptive", "fixed"},
-    "backing_limit": {"adaptive", "fixed"},
+    **dict.fromkeys(["kv_types", "nvm_noise"], _CODERS),
+    **dict.fromkeys(["profile", "backing", "backing_limit"], _BACKED),
 }
 _NUMBERS = ("sink_tokens", "recent_tokens", "threads")
 _NAMES = ("policy", "budget", "hot_dtype", "kernels", *_TAKERS, *_NUMBERS)
@@ -69,7 +68,7 @@ def _parse_arm(text: str) -> dict[str, Any]:
         raise ValueError(f"cannot read --arm {text!r}; its options are {', '.join(_NAMES)}")
     given: dict[str, Any] = {}
     first, *rest = re.split(r"[\s:@,]+", bare, maxsplit=1)
-    if first.lower() in _POLICIES:
+    if first.lower() in policy_names():
         given["policy"], bare = first.lower(), "".join(rest)
     if bare:
         given["budget" if bare[0].isdigit() else "kv_types"] = bare
@@ -108,10 +107,10 @@ def settings(arguments: argparse.Namespace) -> list[Setting]:
         if variants[policy]["backing"] is not None:
             unbacked = base(policy) | Options(backing=None, backing_limit=None)
             variants = {policy: unbacked, f"{policy}+backing": base(policy)}
-        budgets = arguments.budget or ([""] if policy == "fixed" else ["20%", "10%"])
+        budgets = arguments.budget or ([""] if policy in _CODERS else ["20%", "10%"])
         result += [Setting(name, b, options) for name, options in variants.items() for b in budgets]
     for name, given in arms:
-        default = "" if given["policy"] == "fixed" else [*arguments.budget, "10%"][0]
+        default = "" if given["policy"] in _CODERS else [*arguments.budget, "10%"][0]
         budget = given.pop("budget", default)
         result.append(Setting(name, budget, cast(Options, base(given["policy"]) | given)))
     return result

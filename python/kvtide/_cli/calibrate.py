@@ -16,8 +16,8 @@ from kvtide._cli.results import print_results
 from kvtide._coding import token_bytes
 from kvtide._eval.passages import NAMES, QUESTION_TOKENS, Passage, cut, plant
 from kvtide._files import check_writable
-from kvtide._options import Options
-from kvtide._precheck import AMPLE, check_early
+from kvtide._options import AMPLE, Options
+from kvtide._precheck import check_early
 from kvtide._profile import LayerProfile, Profile
 from kvtide._text import read_text
 

@@ -14,8 +14,8 @@ from kvtide._cli.display import print_json, progress
 from kvtide._cli.results import print_conversation, print_results
 from kvtide._eval.passages import NAMES, QUESTION_TOKENS, Passage, cut, plant
 from kvtide._extras import require
-from kvtide._options import Options
-from kvtide._precheck import AMPLE, check_early
+from kvtide._options import AMPLE, Options
+from kvtide._precheck import check_early
 from kvtide._text import read_text
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from kvtide._cli import arguments as shared
 from kvtide._cli.display import print_json, print_table, progress
-from kvtide._core import format_bytes
-from kvtide._precheck import AMPLE, check_early
+from kvtide._core import format_bytes, policy_names, traits_of
+from kvtide._options import AMPLE
+from kvtide._precheck import check_early
 from kvtide._reports import Stats
 from kvtide._text import read_text
 
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--policy",
         default="adaptive",
-        help="adaptive (the default), qevict, evict, recent or fixed",
+        help=f"{', '.join(policy_names())} (default: adaptive)",
     )
     parser.add_argument(
         "--max-new-tokens", type=shared.at_least(1), default=128, help="(default: 128)"
@@ -107,7 +108,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty; give a question or an instruction")
     document = "" if arguments.document is None else read_text(arguments.document).strip() + "\n\n"
-    default = AMPLE if arguments.policy == "fixed" else "10%"
+    default = AMPLE if traits_of(arguments.policy).takes_kv_types else "10%"
     budget = default if arguments.budget is None else arguments.budget
     options = shared.cache_options(arguments, arguments.policy)
     # A sidecar knows its own places for a backing store.

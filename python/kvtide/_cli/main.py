@@ -17,7 +17,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvtide",
         description="A KV cache for LLM inference that holds each sequence under a byte budget.",
-        epilog="`kvtide COMMAND --help` gives each command's options and an example.",
+        epilog=f"example:\n  {plan.EXAMPLE}\n\n"
+        "`kvtide COMMAND --help` gives each command's options and an example.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"kvtide {kvtide.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -28,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
             description=module.__doc__,
             epilog=f"example:\n  {module.EXAMPLE}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # A later flag could make a prefix mean something else.
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -40,17 +43,22 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"kvtide: warning: {message}", file=sys.stderr)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0, or with 2 and one line that names the cause."""
-    argv = sys.argv[1:] if argv is None else argv
+def _run(argv: Sequence[str]) -> None:
+    if argv and argv[0] in native.COMMANDS:
+        native.hand_over(argv)
     try:
-        if argv and argv[0] in native.COMMANDS:
-            native.hand_over(argv)
         arguments = _parser().parse_args(argv)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             arguments.run(arguments)
-        sys.stdout.flush()
+    finally:
+        sys.stdout.flush()  # After --help too, so that a closed pipe shows here.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0, or with 2 and one line that names the cause."""
+    try:
+        _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

@@ -9,13 +9,13 @@ from kvtide._cache import Cache
 from kvtide._cli import arguments as shared
 from kvtide._cli.display import print_json, print_table
 from kvtide._coding import token_bytes
-from kvtide._core import format_bytes, parse_bytes
-from kvtide._options import Layer, Options
+from kvtide._core import CacheOptions, format_bytes, parse_bytes
+from kvtide._options import AMPLE, Layer, Options
 from kvtide._plan.config import Config, load_config
 from kvtide._plan.energy import read_energy
 from kvtide._plan.shape import Shape, Weights, estimate_weights, shape_of
 from kvtide._plan.traffic import Traffic, recommend
-from kvtide._precheck import AMPLE, check_early
+from kvtide._precheck import check_early
 
 NAME = "plan"
 EXAMPLE = "kvtide plan HuggingFaceTB/SmolLM2-135M-Instruct --tokens 8192 --memory 4GiB"
@@ -39,8 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--hot-dtype",
         default="f16",
-        choices=["f16", "bf16", "f32"],
-        help="of the uncompressed cache (default: f16)",
+        help="f16, bf16 or f32, for the uncompressed cache (default: f16)",
     )
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--budget", default="10%", help="a size or a share (default: 10%%)")
@@ -52,10 +51,14 @@ def _elements(layer: Layer) -> int:
     return layer.kv_heads * (layer.head_dim + (layer.value_dim or layer.head_dim))
 
 
+def _element_bytes(hot_dtype: str) -> int:
+    options = CacheOptions()
+    options.hot_dtype = hot_dtype  # It checks the name.
+    return 4 if options.hot_dtype == "f32" else 2
+
+
 def _weights(config: Config, shape: Shape, given: str | None) -> Weights:
     size = None if given is None else parse_bytes("--weights", given)
-    if size == 0:
-        raise ValueError("--weights is 0, but must be a size such as 1.6GB")
     if size is not None and not config.get("num_experts"):
         return Weights(size, size)
     try:
@@ -102,7 +105,7 @@ def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.tokens is None and config.get("max_position_embeddings") is None:
         raise ValueError("the config lacks max_position_embeddings; give --tokens")
     tokens, batch = arguments.tokens or config.count("max_position_embeddings"), arguments.batch
-    size = 4 if arguments.hot_dtype == "f32" else 2
+    size = _element_bytes(arguments.hot_dtype)
     sizes = [size * _elements(layer) for layer in shape.layers]
     dense = Traffic(shape.layers, sizes, weights.read)
     kept = _kept_bytes(dense, tokens, arguments)

@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from kvtide._text import read_text
 from kvtide.client._protocol import MAX_MESSAGE_BYTES, LostError, pb, stubs, translated
 
 _CHANNEL_OPTIONS = [
@@ -50,7 +51,7 @@ def _open_channel(address: str, ca_file: str | Path | None) -> grpc.Channel:
             raise PermissionError(f"{address} belongs to another user")
     if path is not None or (ca_file is None and is_local(address)):
         return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-    roots = None if ca_file is None else Path(ca_file).read_bytes()
+    roots = None if ca_file is None else read_text(Path(ca_file)).encode()
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
 
 

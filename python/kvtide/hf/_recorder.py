@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvtide._options import Layer
+from kvtide._options import AMPLE, Layer
 from kvtide.hf._cache import TideCache
 from kvtide.hf._hooks import AttendingLayer
 from kvtide.hf._probe import identity, probe
@@ -62,7 +62,7 @@ def record(
     advance: Callable[[int], None],
 ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """The tensors and metadata of the `wanted` layers, by default all, with nothing compressed."""
-    cache = TideCache(runner.model, "1TiB", hot_dtype="f32")
+    cache = TideCache(runner.model, AMPLE, hot_dtype="f32")
     numbers = [n for n, layer in enumerate(cache.layers) if isinstance(layer, AttendingLayer)]
     shapes = dict(zip(numbers, probe(runner.model)[0], strict=True))
     if absent := [number for number in wanted or [] if number not in shapes]:

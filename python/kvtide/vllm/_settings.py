@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any, cast
 
+from kvtide._core import policy_names, traits_of
 from kvtide._options import WHOLE_NUMBER_OPTIONS, Options
 from kvtide._precheck import check_early
 
@@ -33,12 +34,13 @@ def read_settings() -> Settings:
         raise ValueError(f"{WORKER} needs a budget for each request; set KVTIDE_BUDGET")
     given = {name: _option(name) for name in Options.__annotations__ if name != "device"}
     options = cast(Options, {name: value for name, value in given.items() if value is not None})
-    if options.get("policy") in ("qevict", "evict"):
-        raise ValueError(
-            f"KVTIDE_POLICY is {options['policy']}, which can pass its budget and so its blocks; "
-            "use adaptive, recent or fixed"
-        )
     check_early(str(budget), options | Options(kernels=None))
+    if (policy := options.get("policy")) and not traits_of(policy).hard_budget:
+        others = ", ".join(name for name in policy_names() if traits_of(name).hard_budget)
+        raise ValueError(
+            f"KVTIDE_POLICY is {policy}, which can pass its budget and so its blocks; "
+            f"use one of {others}"
+        )
     return Settings(str(budget), options, os.environ.get("KVTIDE_SERVER") or None)
 
 

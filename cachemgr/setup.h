@@ -1,0 +1,41 @@
+// Internal: what the project's own programs need to choose a cache's options.
+
+#ifndef KVTIDE_CACHEMGR_SETUP_H_
+#define KVTIDE_CACHEMGR_SETUP_H_
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "cachemgr/options.h"
+#include "cachemgr/pool.h"
+
+namespace kvtide {
+
+struct PolicyTraits {
+  bool hard_budget = false;
+  bool takes_kv_types = false;  // And nvm_noise. It never deletes.
+  bool takes_backing_and_profile = false;
+};
+
+std::vector<std::string> PolicyNames();
+// All false for an unknown name, which a cache refuses.
+PolicyTraits TraitsOf(absl::string_view policy);
+
+// Fails for what is wrong with the options whatever the model. It ignores their
+// layers and max_tokens, and all of their profile but its kv_types.
+absl::Status CheckWithoutModel(CacheOptions options, const Pool& pool);
+
+// What is allowed in the options but may be a slip; empty if there is nothing.
+std::string WarningAbout(const CacheOptions& options);
+
+// Profile::nvm4_levels for these [rows, dim] values.
+absl::StatusOr<std::vector<float>> FitNvm4Levels(std::span<const float> values,
+                                                 int dim);
+
+}  // namespace kvtide
+
+#endif  // KVTIDE_CACHEMGR_SETUP_H_
