@@ -22,8 +22,8 @@ CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
-.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-vllm fuzz lint format bench install build \
-  build-sanitize clean
+.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-package \
+  test-fresh test-vllm fuzz lint format bench install build build-sanitize clean
 .NOTPARALLEL:
 
 demo: install
@@ -66,6 +66,14 @@ test-races: install $(VENV)/.dev
 	KVTIDE_TEST_SERVER=$(abspath build/races/cachemgr/server/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
 	  $(PYTEST) tests/python/test_sidecar*.py
+
+test-package: $(VENV)/.dev
+	@scripts/install-system git ccache
+	@$(PIP) build auditwheel patchelf
+	PATH=$(BIN):$$PATH $(PYTEST) tests/package
+
+test-fresh:
+	scripts/test-fresh
 
 # vLLM has an environment of its own, of about 9 GB. The wheel reuses build/release.
 test-vllm: install $(VENV)/vllm/.done

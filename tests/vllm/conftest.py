@@ -1,8 +1,4 @@
 import os
-import sys
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[1] / "python"))  # For sidecar.py.
 
 from engines import use_plain_cpu
 

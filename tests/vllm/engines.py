@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import openai
 
+from manual import blocks, commands
 from sidecar import until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,13 +76,10 @@ class Serve:
             probe.bind(("127.0.0.1", 0))
             self._port = probe.getsockname()[1]
         self._log = Path(folder) / f"vllm-{self._port}.log"
-        line = [Path(sys.executable).with_name("vllm"), "serve", MODEL, "--dtype", "float32"]
-        line += [
-            "--worker-cls",
-            "kvtide.vllm.Worker",
-            "--enforce-eager",
-            "--no-enable-prefix-caching",
-        ]
+        # The manual's own line, whose first word sets the budget.
+        budget, program, *line = shlex.split(commands(blocks("vllm.md", "sh")[0])[0])
+        environment = dict([budget.split("=")]) | environment
+        line = [Path(sys.executable).with_name(program), *line, "--dtype", "float32"]
         line += ["--host", "127.0.0.1", "--port", self._port, "--max-model-len", 2048]
         line += [
             "--kv-cache-memory-bytes",

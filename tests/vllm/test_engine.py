@@ -70,8 +70,9 @@ class TestUnderATightBudget:
     POOL_BLOCKS = 64  # At 16 bits, one request of 2,048 tokens.
 
     @pytest.fixture(scope="class")
-    def llm(self):
-        with engine(TIGHT, self.POOL_BLOCKS) as llm:
+    @classmethod
+    def llm(cls):
+        with engine(TIGHT, cls.POOL_BLOCKS) as llm:
             yield llm
 
     def test_log_probabilities_are_those_of_tidecache(self, llm, runner, text):

@@ -9,6 +9,7 @@ import pytest
 import kvtide
 from engines import HANDBOOK, MODEL, Serve
 from kvtide.vllm._shelf import key_for
+from manual import blocks
 from sidecar import Server, until
 
 CONNECTOR = json.dumps({"kv_connector": "kvtide", "kv_role": "kv_both"})
@@ -78,14 +79,22 @@ def check_a_snapshot_of_other_weights_is_not_used(serve, sidecar):
     assert "prompt again: the snapshot is of the model" in serve.log
 
 
+def check_the_manuals_example(serve, sidecar):
+    names = {"client": serve.client, "model": MODEL, "messages": [user("Say OK.")]}
+    exec(blocks("vllm.md", "python")[0], names)
+    assert_all_is_free(serve)
+    assert sidecar.connect().export_snapshot(f"{key_for('a name', None, None)}-0")
+
+
 def test_clients_are_served_and_conversations_outlive_the_engine(sidecar, tmp_path):
     def start():
         flags = ["--kv-transfer-config", CONNECTOR]
-        return Serve(tmp_path, *flags, KVTIDE_BUDGET="4MiB", KVTIDE_SERVER=sidecar.address)
+        return Serve(tmp_path, *flags, KVTIDE_SERVER=sidecar.address)
 
     messages, other = [], []
     with start() as serve:
         check_clients(serve)
+        check_the_manuals_example(serve, sidecar)
         check_a_snapshot_of_other_weights_is_not_used(serve, sidecar)
         resumed, first = turn(serve, messages, f"{HANDBOOK[:1500]}\nMy name is Zorblat. Say OK.")
         assert resumed == 0

@@ -1,0 +1,91 @@
+"""The layering that docs/development.md describes."""
+
+import ast
+import re
+
+import pytest
+
+from manual import ROOT
+
+_LIBRARY = r"cachemgr/\w+\.h|kernels/tokens\.h"
+# What each folder may include besides its own files. The first row that matches holds.
+MAY_INCLUDE = {
+    "base/": "",
+    "kernels/": "base/",
+    "eviction/": "base/",
+    "cachemgr/server/": f"base/|{_LIBRARY}|kvtide/v1/|grpc/|replay/(io|contract)/",
+    "cachemgr/": "base/|kernels/|eviction/",
+    "replay/": rf"base/|{_LIBRARY}|kvtide/v1/|kernels/half\.h|kernels/cpu/thread_pool\.h",
+    "python/": _LIBRARY,
+}
+# Only these parts of the package may import these when they load.
+MAY_IMPORT = {
+    "torch": {"hf", "vllm", "_eval", "_calibrate"},
+    "transformers": {"hf", "_calibrate"},
+    "kvtide.hf": {"hf", "_eval", "_calibrate"},
+    "grpc": {"client"},
+    "google": {"client"},
+    "kvtide.client": {"client", "vllm"},
+    "vllm": {"vllm"},
+    "kvtide.vllm": {"vllm"},
+    "kvtide._cli": {"_cli", "__main__.py"},
+}
+
+
+def folder_of(path):
+    return next((folder for folder in MAY_INCLUDE if path.startswith(folder)), None)
+
+
+def may_include(path, header):
+    folder = folder_of(path)
+    if header.startswith("absl/") or folder_of(header) == folder:
+        return True
+    return bool(MAY_INCLUDE[folder] and re.match(MAY_INCLUDE[folder], header))
+
+
+@pytest.mark.parametrize(
+    ("path", "header"),
+    [
+        ("kernels/isa.cc", "eviction/policy.h"),
+        ("eviction/policy.h", "kernels/page.h"),
+        ("cachemgr/cache.cc", "cachemgr/server/store.h"),
+        ("cachemgr/cache.cc", "kvtide/v1/verdict.pb.h"),
+        ("cachemgr/server/step.cc", "cachemgr/internal/sequence.h"),
+        ("replay/arm.cc", "cachemgr/internal/layout.h"),
+        ("python/bindings/module.cc", "replay/trace.h"),
+    ],
+)
+def test_a_crossing_is_noticed(path, header):
+    assert not may_include(path, header)
+
+
+@pytest.mark.parametrize("folder", MAY_INCLUDE)
+def test_includes_keep_to_their_layers(folder):
+    includes = [
+        (str(path.relative_to(ROOT)), header)
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".h", ".cc", ".cu", ".cuh")
+        for header in re.findall(r'#include "(.*)"', path.read_text())
+    ]
+    assert includes
+    assert [pair for pair in includes if not may_include(*pair)] == []
+
+
+def imports(path):
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+@pytest.mark.parametrize("module", MAY_IMPORT)
+def test_imports_keep_to_their_layers(module):
+    package = ROOT / "python" / "kvtide"
+    importers = {
+        path.relative_to(package).parts[0]
+        for path in package.rglob("*.py")
+        if any(f"{name}.".startswith(f"{module}.") for name in imports(path))
+    }
+    assert importers
+    assert importers <= MAY_IMPORT[module]
