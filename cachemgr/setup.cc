@@ -40,7 +40,7 @@ absl::Status CheckWithoutModel(CacheOptions options, const Pool& pool) {
                     kMaxLayers, LayerProfile{64, std::vector<HeadWeights>(1)}),
                 .kv_types = options.profile->kv_types};
   }
-  const absl::Status status = Cache::Create(options, pool).status();
+  absl::Status status = Cache::Create(options, pool).status();
   if (!absl::IsOutOfRange(status)) return status;
   // Only the model can tell whether the budget is too small.
   options.budget = "1TiB";

@@ -38,10 +38,9 @@ inline void WithConstant(T value, Body body) {
 // first. It may run past the end of a smaller page, so the address is an
 // integer.
 inline void Prefetch(const std::byte* page, int offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(page) + offset;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(page) + offset),
-      0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 // The lines in [offset, offset + kBytes).
