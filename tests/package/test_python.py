@@ -12,8 +12,8 @@ from manual import ROOT, blocks, commands
 from sidecar import until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What any manylinux system has.
-SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z|atomic)\.so")
+# What the manylinux policy lets a wheel take from the system.
+SYSTEM = re.compile(r"lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\+\+|z|atomic)\.so")
 
 
 @pytest.fixture(scope="module")
