@@ -6,8 +6,8 @@ namespace kvtide::kernels::cuda {
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int /*index*/) {
   return absl::UnavailableError(
-      "this kvtide was built without CUDA; install it again with nvcc 12 or "
-      "later on the PATH, or use the device \"cpu\"");
+      "this kvtide was built without CUDA; use the device \"cpu\", or install "
+      "it again with nvcc 12 or later on the PATH");
 }
 
 }  // namespace kvtide::kernels::cuda
