@@ -17,7 +17,7 @@ TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev \
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
 GGML ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide/ggml-$(firstword $(shell cksum bench/ggml/requirements.txt))
-CXX_FOLDERS := base kernels eviction cachemgr replay python tests bench
+CXX_FOLDERS := base kernels eviction cachemgr replay sidecar python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
@@ -63,7 +63,7 @@ test-races: install $(VENV)/.dev
 	cmake -B build/races -G Ninja -DKVTIDE_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
 	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=thread'
 	cmake --build build/races -j $(JOBS) --target kvtide-server
-	KVTIDE_TEST_SERVER=$(abspath build/races/cachemgr/server/kvtide-server) \
+	KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
 	  $(PYTEST) tests/python/test_sidecar*.py
 

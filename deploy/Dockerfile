@@ -14,7 +14,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends \
       libgrpc++1.51 libhiredis0.14 libprometheus-cpp-pull1.0 \
  && rm -rf /var/lib/apt/lists/* \
  && install -d -o 1000 -g 1000 /run/kvtide /var/lib/kvtide
-COPY --from=build /build/cachemgr/server/kvtide-server /usr/local/bin/
+COPY --from=build /build/sidecar/kvtide-server /usr/local/bin/
 USER 1000:1000
 ENTRYPOINT ["kvtide-server"]
 CMD ["--listen", "unix:/run/kvtide/kvtide.sock", "--store", "/var/lib/kvtide"]

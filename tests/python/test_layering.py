@@ -8,14 +8,14 @@ import pytest
 from manual import ROOT
 
 _LIBRARY = r"cachemgr/\w+\.h|kernels/tokens\.h"
-# What each folder may include besides its own files. The first row that matches holds.
+# What each folder may include besides its own files.
 MAY_INCLUDE = {
     "base/": "",
     "kernels/": "base/",
     "eviction/": "base/",
-    "cachemgr/server/": f"base/|{_LIBRARY}|kvtide/v1/|grpc/|replay/(io|contract)/",
     "cachemgr/": "base/|kernels/|eviction/",
     "replay/": rf"base/|{_LIBRARY}|kvtide/v1/|kernels/half\.h|kernels/cpu/thread_pool\.h",
+    "sidecar/": f"base/|{_LIBRARY}|kvtide/v1/|grpc/|replay/(io|contract)/",
     "python/": _LIBRARY,
 }
 # Only these parts of the package may import these when they load.
@@ -48,9 +48,9 @@ def may_include(path, header):
     [
         ("kernels/isa.cc", "eviction/policy.h"),
         ("eviction/policy.h", "kernels/page.h"),
-        ("cachemgr/cache.cc", "cachemgr/server/store.h"),
+        ("cachemgr/cache.cc", "sidecar/store.h"),
         ("cachemgr/cache.cc", "kvtide/v1/verdict.pb.h"),
-        ("cachemgr/server/step.cc", "cachemgr/internal/sequence.h"),
+        ("sidecar/step.cc", "cachemgr/internal/sequence.h"),
         ("replay/arm.cc", "cachemgr/internal/layout.h"),
         ("python/bindings/module.cc", "replay/trace.h"),
     ],

@@ -1,0 +1,260 @@
+#include "sidecar/grpc_server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
+#include "base/status_macros.h"
+#include "grpc/health/v1/health.pb.h"
+#include "kvtide/v1/sidecar.grpc.pb.h"
+#include "sidecar/step.h"
+#include "sidecar/step_socket.h"
+
+namespace kvtide::server {
+namespace {
+
+using grpc::ServerContext;
+using StepStream = grpc::ServerReaderWriter<v1::StepResponse, v1::StepRequest>;
+
+constexpr size_t kPieceBytes = 1 << 20;
+// A client's gRPC drops a longer message, and the code with it.
+constexpr size_t kMostStatusBytes = 1000;
+constexpr int kMostThreads = kMaxSessions * (kMaxStreamsInSession + 2);
+
+class Service final : public v1::Sidecar::Service {
+ public:
+  Service(const Parts& parts, const Tenants& tenants)
+      : parts_(parts), tenants_(tenants) {}
+
+#define KVTIDE_UNARY(Name, In, Out)                                         \
+  grpc::Status Name(ServerContext* context, const v1::In* in, v1::Out* out) \
+      override {                                                            \
+    return Serve(*context,                                                  \
+                 [&](Caller& caller) { return caller.Name(*in, *out); });   \
+  }                                                                         \
+  static_assert(true)
+
+  KVTIDE_UNARY(GetServerInfo, Nothing, ServerInfo);
+  KVTIDE_UNARY(OpenSession, Nothing, Lease);
+  KVTIDE_UNARY(KeepAlive, Session, Nothing);
+  KVTIDE_UNARY(CloseSession, Session, Nothing);
+  KVTIDE_UNARY(AttachMemory, Ticket, Nothing);
+  KVTIDE_UNARY(Create, CreateRequest, SequenceInfo);
+  KVTIDE_UNARY(Fork, Handle, SequenceInfo);
+  KVTIDE_UNARY(Truncate, TruncateRequest, Nothing);
+  KVTIDE_UNARY(Pin, PinRequest, Nothing);
+  KVTIDE_UNARY(Reset, Handle, Nothing);
+  KVTIDE_UNARY(Release, Handle, Nothing);
+  KVTIDE_UNARY(GetSequence, Handle, SequenceInfo);
+  KVTIDE_UNARY(Read, HeadRequest, KeptRows);
+  KVTIDE_UNARY(GetTiers, HeadRequest, TierSpans);
+  KVTIDE_UNARY(ListSequences, Nothing, SequenceList);
+  KVTIDE_UNARY(Park, ParkRequest, Nothing);
+  KVTIDE_UNARY(Resume, ResumeRequest, ResumeResponse);
+  KVTIDE_UNARY(ListSnapshots, Nothing, SnapshotList);
+  KVTIDE_UNARY(DeleteSnapshot, SnapshotName, Nothing);
+  KVTIDE_UNARY(Adjudicate, AdjudicateRequest, ContractResult);
+#undef KVTIDE_UNARY
+
+  grpc::Status Step(ServerContext* context, StepStream* stream) override {
+    return Serve(*context, [&](Caller& caller) {
+      return ServeSteps(caller, *context, *stream);
+    });
+  }
+
+  grpc::Status StepOverSocket(ServerContext* context, const v1::Ticket* in,
+                              v1::Nothing* /*out*/) override {
+    return Serve(*context, [&](Caller& caller) -> absl::Status {
+      KVTIDE_ASSIGN_OR_RETURN(Descriptor file,
+                              parts_.mailbox.Claim(in->ticket()));
+      KVTIDE_RETURN_IF_ERROR(caller.Enter(in->session()).status());
+      KVTIDE_ASSIGN_OR_RETURN(StepSocket socket,
+                              StepSocket::Open(std::move(file), [&] {
+                                return context->IsCancelled();
+                              }));
+      KVTIDE_RETURN_IF_ERROR(ServeSteps(caller, *context, socket));
+      return socket.status();
+    });
+  }
+
+  grpc::Status ExportSnapshot(
+      ServerContext* context, const v1::SnapshotName* in,
+      grpc::ServerWriter<v1::SnapshotPiece>* out) override {
+    return Serve(*context, [&](Caller& caller) -> absl::Status {
+      KVTIDE_ASSIGN_OR_RETURN(const auto place, waiting_streams_.Take(1));
+      KVTIDE_ASSIGN_OR_RETURN(const std::string snapshot,
+                              caller.Export(in->name()));
+      v1::SnapshotPiece piece;
+      for (size_t at = 0; at < snapshot.size(); at += kPieceBytes) {
+        piece.set_data(snapshot.substr(at, kPieceBytes));
+        if (!out->Write(piece)) return absl::CancelledError("");
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status ImportSnapshot(ServerContext* context,
+                              grpc::ServerReader<v1::SnapshotPiece>* in,
+                              v1::Nothing* /*out*/) override {
+    return Serve(*context, [&](Caller& caller) -> absl::Status {
+      KVTIDE_ASSIGN_OR_RETURN(const auto place, waiting_streams_.Take(1));
+      v1::SnapshotPiece piece;
+      in->Read(&piece);
+      const std::string name = piece.name();
+      KVTIDE_RETURN_IF_ERROR(parts_.shelf.CheckName(name));
+      std::string snapshot;
+      Quota::Share room;
+      do {
+        snapshot += piece.data();
+        room = {};
+        KVTIDE_ASSIGN_OR_RETURN(room, import_room_.Take(std::ssize(snapshot)));
+      } while (in->Read(&piece));
+      return caller.Import(name, snapshot);
+    });
+  }
+
+ private:
+  template <typename Handler>
+  grpc::Status Serve(const ServerContext& context, Handler handler) {
+    const auto header = context.client_metadata().find("authorization");
+    const absl::StatusOr<Tenant> tenant = tenants_.Identify(
+        header == context.client_metadata().end()
+            ? absl::string_view()
+            : absl::string_view(header->second.data(), header->second.size()));
+    absl::Status status = tenant.status();
+    if (status.ok()) {
+      Caller caller(parts_, *tenant);
+      status = handler(caller);
+    }
+    parts_.metrics.CountRefusal(status);
+    return {static_cast<grpc::StatusCode>(status.code()),
+            std::string(status.message().substr(0, kMostStatusBytes))};
+  }
+
+  template <typename Steps>
+  absl::Status ServeSteps(Caller& caller, ServerContext& context,
+                          Steps& stream) {
+    v1::StepRequest request;
+    {
+      KVTIDE_ASSIGN_OR_RETURN(const auto place, waiting_streams_.Take(1));
+      if (!stream.Read(&request)) return absl::OkStatus();
+    }
+    const v1::Session name = request.session();
+    KVTIDE_ASSIGN_OR_RETURN(Registry::Visit visit, caller.Enter(name));
+    // The stream itself must not keep the lease from running out.
+    const std::shared_ptr<Session> session = visit->shared_from_this();
+    visit.reset();
+    KVTIDE_ASSIGN_OR_RETURN(const auto entry,
+                            session->AddStream([&] { context.TryCancel(); }));
+    const absl::Cleanup leave = [&] { session->RemoveStream(entry); };
+    do {
+      if (request.session().id() != name.id()) {
+        return absl::InvalidArgumentError("a stream serves only one session");
+      }
+      const auto start = std::chrono::steady_clock::now();
+      KVTIDE_ASSIGN_OR_RETURN(visit, caller.Enter(request.session()));
+      KVTIDE_ASSIGN_OR_RETURN(
+          const v1::StepResponse response,
+          RunStep(*visit, request, parts_.registry.retry_room(),
+                  parts_.metrics));
+      visit.reset();
+      request = {};  // Clearing would keep a large request's memory.
+      parts_.metrics.step_seconds.Observe(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() -
+                                        start)
+              .count());
+      if (!stream.Write(response)) break;
+    } while (stream.Read(&request));
+    return absl::OkStatus();
+  }
+
+  const Parts& parts_;
+  const Tenants& tenants_;
+  // No lease ends these, so they must not be able to take every thread.
+  Quota waiting_streams_{kMaxSessions, "stream outside a session", "try later"};
+  Quota import_room_{parts_.registry.memory().limit(), "bytes for imports",
+                     "try later, or raise --memory"};
+};
+
+class RunningServer final : public GrpcServer {
+ public:
+  RunningServer(const Parts& parts, const Tenants& tenants)
+      : service_(parts, tenants) {}
+
+  ~RunningServer() override {
+    if (server_ == nullptr) return;
+    server_->GetHealthCheckService()->Shutdown();
+    server_->Shutdown(std::chrono::system_clock::now() +
+                      std::chrono::milliseconds(500));
+  }
+
+  absl::Status Listen(const Listeners& listeners) {
+    // Debian's Abseil otherwise tracks the order of every lock that gRPC takes.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+    // Never undone: after a large write, shutting gRPC down takes ten seconds.
+    grpc_init();
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::health::v1::HealthCheckRequest::descriptor();  // Links it in, for
+                                                         // reflection.
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    builder.RegisterService(&service_);
+    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    addresses_ = listeners.addresses;
+    std::vector<int> ports(addresses_.size());
+    for (size_t i = 0; i < ports.size(); ++i) {
+      grpc::SslServerCredentialsOptions tls;
+      tls.pem_key_cert_pairs.push_back({listeners.key, listeners.certificate});
+      const bool plain =
+          listeners.key.empty() || addresses_[i].starts_with("unix:");
+      builder.AddListeningPort(addresses_[i],
+                               plain ? grpc::InsecureServerCredentials()
+                                     : grpc::SslServerCredentials(tls),
+                               &ports[i]);
+    }
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) {
+      return absl::UnavailableError(absl::StrCat(
+          "cannot listen on ", absl::StrJoin(addresses_, " and "),
+          ": an address is in use, or the certificate or key is bad"));
+    }
+    server_->GetHealthCheckService()->SetServingStatus(
+        v1::Sidecar::service_full_name(), true);
+    for (size_t i = 0; i < ports.size(); ++i) {
+      std::string& address = addresses_[i];
+      if (address.starts_with("unix:")) continue;
+      address =
+          absl::StrCat(address.substr(0, address.rfind(':')), ":", ports[i]);
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<std::string> addresses() const override { return addresses_; }
+
+ private:
+  Service service_;
+  std::vector<std::string> addresses_;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
+    const Listeners& listeners, const Parts& parts, const Tenants& tenants) {
+  auto server = std::make_unique<RunningServer>(parts, tenants);
+  KVTIDE_RETURN_IF_ERROR(server->Listen(listeners));
+  return server;
+}
+
+}  // namespace kvtide::server

@@ -1,0 +1,112 @@
+// One client's share of the server.
+
+#ifndef KVTIDE_SIDECAR_SESSION_H_
+#define KVTIDE_SIDECAR_SESSION_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "cachemgr/cache.h"
+#include "sidecar/limits.h"
+#include "sidecar/metrics.h"
+#include "sidecar/shared_memory.h"
+#include "sidecar/shelf.h"
+
+namespace kvtide::server {
+
+struct Sequence {
+  // The room that it takes on the server, which goes back after its pages do.
+  struct Seat {
+    Quota::Share place;
+    Quota::Share memory;
+    Quota::Share disk;
+  };
+
+  Sequence(uint64_t id, std::string rescue_name, Seat seat, Cache cache,
+           Metrics& metrics);
+  ~Sequence() { Survey(); }
+
+  // The cache's statistics. Its moves since the last call go to the metrics.
+  CacheStats Survey();
+
+  const uint64_t id;
+  const std::string rescue_name;
+  const Seat seat;
+  Cache cache;
+  std::atomic<uint64_t> last_step = 0;
+
+  // Held by whatever changes the cache or parks it. It guards what follows.
+  std::mutex turn;
+  bool released = false;
+  // For a retry of the last step; none if there was no room to keep it.
+  std::optional<std::string> last_output;
+  Quota::Share last_output_room;
+
+ private:
+  Metrics& metrics_;
+  std::mutex survey_mutex_;
+  CacheStats surveyed_;
+};
+
+// Each session has a pool of its own, so no client waits for another's step, or
+// for its memory to be freed. Thread-safe.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  using Streams = std::list<std::function<void()>>;
+
+  Session(uint64_t id, Tenant tenant, Pool pool, Quota::Share place)
+      : id_(id),
+        tenant_(std::move(tenant)),
+        pool_(std::move(pool)),
+        place_(std::move(place)) {}
+
+  uint64_t id() const { return id_; }
+  const Tenant& tenant() const { return tenant_; }
+  const Pool& pool() const { return pool_; }
+
+  void Add(const std::shared_ptr<Sequence>& sequence);
+  absl::StatusOr<std::shared_ptr<Sequence>> Find(uint64_t id) const;
+  bool Has(uint64_t id) const;
+  // The caller holds the sequence's turn, and a pointer to it.
+  void Remove(Sequence& sequence);
+  std::vector<std::shared_ptr<Sequence>> sequences() const;
+
+  Region region() const;
+  void set_region(Region region);
+
+  // `cancel` is called if the session ends before RemoveStream.
+  absl::StatusOr<Streams::iterator> AddStream(std::function<void()> cancel);
+  void RemoveStream(Streams::iterator stream);
+
+  // Cancels its streams, and lets go of its shared memory.
+  void Disconnect();
+
+ private:
+  const uint64_t id_;
+  const Tenant tenant_;
+  const Pool pool_;
+  const Quota::Share place_;
+
+  mutable std::mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Sequence>> sequences_;
+  Region region_;
+  Streams streams_;
+  bool disconnected_ = false;
+};
+
+absl::Status NoSuchSequence(uint64_t id);
+
+}  // namespace kvtide::server
+
+#endif  // KVTIDE_SIDECAR_SESSION_H_
