@@ -11,7 +11,7 @@ target_link_libraries(kvtide_contract PUBLIC
 target_compile_definitions(kvtide_contract PUBLIC KVTIDE_VERSION="${PROJECT_VERSION}")
 
 add_library(kvtide_replay STATIC
-  arm.cc
+  cache_runner.cc
   contract/emit.cc
   exact.cc
   host.cc

@@ -102,21 +102,22 @@ void Episodes::Observe(const TierMap& map) {
   }
 }
 
-WarmRefuges::WarmRefuges(const TierMap& map, const TierMap& ordinary) {
+WarmOnlyTokens::WarmOnlyTokens(const TierMap& map, const TierMap& ordinary) {
   for (int64_t w = 0; w < std::ssize(map.windows); ++w) {
     if (map.windows[w].tier != Tier::kWarm) continue;
-    Refuge refuge = {w};
+    InWindow tokens = {w};
     for (int64_t p = std::max(map.Start(w), kFirstCounted); p < map.End(w);
          ++p) {
-      if (ordinary.At(p) == Tier::kCold) refuge.positions.push_back(p);
+      if (ordinary.At(p) == Tier::kCold) tokens.positions.push_back(p);
     }
-    if (!refuge.positions.empty()) refuges_.push_back(std::move(refuge));
+    if (!tokens.positions.empty()) windows_.push_back(std::move(tokens));
   }
 }
 
-std::vector<int64_t> WarmRefuges::Hits(std::span<const float> weights) const {
+std::vector<int64_t> WarmOnlyTokens::Hits(
+    std::span<const float> weights) const {
   std::vector<int64_t> hits;
-  for (const auto& [window, positions] : refuges_) {
+  for (const auto& [window, positions] : windows_) {
     float mass = 0;
     for (const int64_t position : positions) mass += weights[position];
     if (mass > kHitShare) hits.push_back(window);

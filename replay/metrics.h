@@ -52,21 +52,21 @@ class Episodes {
   int64_t rescued_ = 0;
 };
 
-// The warm windows that hold tokens which ordinary eviction has deleted.
-class WarmRefuges {
+// The tokens in warm windows that ordinary eviction has deleted.
+class WarmOnlyTokens {
  public:
-  WarmRefuges(const TierMap& map, const TierMap& ordinary);
+  WarmOnlyTokens(const TierMap& map, const TierMap& ordinary);
 
-  // Those in which such tokens draw over 3% of one query head's `weights`.
+  // The windows in which they draw over 3% of one query head's `weights`.
   std::vector<int64_t> Hits(std::span<const float> weights) const;
 
  private:
-  struct Refuge {
+  struct InWindow {
     int64_t window;
     std::vector<int64_t> positions;
   };
 
-  std::vector<Refuge> refuges_;
+  std::vector<InWindow> windows_;
 };
 
 }  // namespace kvtide::replay

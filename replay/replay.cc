@@ -72,8 +72,8 @@ absl::StatusOr<BudgetRun> Prepare(const Trace& trace,
       if (std::string warning = WarningAbout(cache->options());
           !warning.empty())
         run.warning = std::move(warning);
-      run.policies.push_back(
-          {Arm(*std::move(cache), trace), std::vector<HeadRecord>(heads)});
+      run.policies.push_back({CacheRunner(*std::move(cache), trace),
+                              std::vector<HeadRecord>(heads)});
     } else if (absl::IsOutOfRange(cache.status()) &&
                absl::StrContains(budget, '%')) {
       run.left_out.push_back(policy);
@@ -91,7 +91,7 @@ void AddTo(std::vector<float>& sums, std::span<const float> terms) {
   for (size_t i = 0; i < terms.size(); ++i) sums[i] += terms[i];
 }
 
-// Takes all the arms through the trace together, so that exact attention is
+// Takes all the caches through the trace together, so that exact attention is
 // computed once, and nothing is kept of a block but its sums.
 class Player {
  public:
@@ -145,7 +145,7 @@ class Player {
 
   absl::Status ReadChunk(int64_t first, int64_t end) {
     for (const Pair& pair : pairs_) {
-      KVTIDE_RETURN_IF_ERROR(pair.run->arm.Read(end - first));
+      KVTIDE_RETURN_IF_ERROR(pair.run->runner.Read(end - first));
     }
     ForEachHead(first, end, [&](int64_t h) {
       ExactHead& head = exact_[h];
@@ -160,7 +160,7 @@ class Player {
     const auto steps = static_cast<int>(end - first);
     for (int step = 0; step < steps; ++step) {
       for (const Pair& pair : pairs_) {
-        KVTIDE_RETURN_IF_ERROR(pair.run->arm.Decode(step));
+        KVTIDE_RETURN_IF_ERROR(pair.run->runner.Decode(step));
       }
     }
     ForEachHead(first, end, [&](int64_t h) { JudgeHead(h, first, end); });
@@ -172,11 +172,11 @@ class Player {
   void JudgeHead(int64_t h, int64_t first, int64_t end) {
     ExactHead& exact = exact_[h];
     exact.energy = {};
-    std::vector<WarmRefuges> refuges;
+    std::vector<WarmOnlyTokens> warm_only;
     for (const auto& [run, ordinary] : pairs_) {
       run->heads[h].squared_error = {};
       run->heads[h].missed_mass.reset();
-      refuges.emplace_back(run->heads[h].after, ordinary->heads[h].after);
+      warm_only.emplace_back(run->heads[h].after, ordinary->heads[h].after);
     }
     std::vector<float> mass(end);
     const auto judge_row = [&](const ExactRow& row) {
@@ -186,12 +186,12 @@ class Player {
       for (size_t p = 0; p < pairs_.size(); ++p) {
         HeadRecord& record = pairs_[p].run->heads[h];
         const std::span<const float> ours =
-            pairs_[p].run->arm.Output(exact.layer, step, row.query_head);
+            pairs_[p].run->runner.Output(exact.layer, step, row.query_head);
         for (size_t c = 0; c < ours.size(); ++c) {
           const double difference = ours[c] - row.output[c];
           record.squared_error[step] += difference * difference;
         }
-        for (const int64_t window : refuges[p].Hits(row.weights)) {
+        for (const int64_t window : warm_only[p].Hits(row.weights)) {
           if (record.hits.insert_or_assign(window, row.position).second) {
             record.hit_bytes += record.after.windows[window].bytes;
           }
@@ -240,7 +240,7 @@ class Player {
         record.before = std::move(record.after);
         KVTIDE_ASSIGN_OR_RETURN(
             record.after,
-            pair.run->arm.Map(exact_[h].layer, exact_[h].kv_head));
+            pair.run->runner.Map(exact_[h].layer, exact_[h].kv_head));
         if (!pair.run->metrics.blocks().empty()) {
           record.churn.Add(Churn(record.before, record.after));
         }
@@ -254,7 +254,7 @@ class Player {
 
   static void Summarize(PolicyRun& run) {
     v1::PolicyMetrics& metrics = run.metrics;
-    run.arm.Report(metrics);
+    run.runner.Report(metrics);
     Mean least;
     Mean churn;
     Mean agreement;
@@ -291,7 +291,7 @@ class Player {
 
 const PolicyRun* BudgetRun::Find(const std::string& policy) const {
   const auto found = std::ranges::find_if(policies, [&](const PolicyRun& run) {
-    return run.arm.policy() == policy;
+    return run.runner.policy() == policy;
   });
   return found == policies.end() ? nullptr : &*found;
 }

@@ -14,7 +14,7 @@
 #include "absl/status/statusor.h"
 #include "cachemgr/options.h"
 #include "kvtide/v1/verdict.pb.h"
-#include "replay/arm.h"
+#include "replay/cache_runner.h"
 #include "replay/metrics.h"
 #include "replay/profile.h"
 #include "replay/statistics.h"
@@ -69,7 +69,7 @@ struct HeadRecord {
 };
 
 struct PolicyRun {
-  Arm arm;
+  CacheRunner runner;
   std::vector<HeadRecord> heads;  // One for each ExactHead.
   Mean missed_mass;
   RelativeError output_error;

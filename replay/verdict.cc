@@ -72,7 +72,7 @@ std::string NoClearGain(const std::string& policy, absl::string_view metric,
       policy, kOrdinary, metric, gain.mean(), gain.low(), gain.high());
 }
 
-v1::Report Blank(const Question& question, const ReplayOptions& options,
+v1::Report Blank(const VerdictSettings& settings, const ReplayOptions& options,
                  const std::string& budget) {
   v1::Report report;
   v1::Verdict& verdict = *report.mutable_verdict();
@@ -81,11 +81,11 @@ v1::Report Blank(const Question& question, const ReplayOptions& options,
   verdict.mutable_evidence()->set_latency("not observed");
   verdict.mutable_evidence()->set_envelope("not evaluated");
   v1::Verdict::Provenance& pins = *verdict.mutable_provenance();
-  pins.set_trace(question.path);
-  pins.set_trace_sha256(question.sha256);
+  pins.set_trace(settings.path);
+  pins.set_trace_sha256(settings.sha256);
   pins.set_kvtide_version(KVTIDE_VERSION);
-  pins.set_device(question.device);
-  pins.set_policy(question.candidate);
+  pins.set_device(settings.device);
+  pins.set_policy(settings.candidate);
   pins.set_budget(budget);
   if (options.sink_tokens) pins.set_sink_tokens(*options.sink_tokens);
   pins.set_recent_tokens(options.recent_tokens);
@@ -95,8 +95,8 @@ v1::Report Blank(const Question& question, const ReplayOptions& options,
   if (options.profile) pins.set_profile_sha256(options.profile->sha256);
   pins.set_nvm_noise(options.nvm_noise);
   pins.set_chunk(options.chunk);
-  pins.set_seed(question.seed);
-  if (question.max_error) pins.set_max_error(*question.max_error);
+  pins.set_seed(settings.seed);
+  if (settings.max_error) pins.set_max_error(*settings.max_error);
   return report;
 }
 
@@ -118,38 +118,38 @@ void AddNotes(const Trace& trace, const BudgetRun& run, v1::Report& report) {
   }
 }
 
-void AddEvidence(const Question& question, const BudgetRun& run,
+void AddEvidence(const VerdictSettings& settings, const BudgetRun& run,
                  v1::Report& report) {
   v1::Verdict::Evidence& evidence =
       *report.mutable_verdict()->mutable_evidence();
   evidence.set_capacity_and_drift("replayed");
   evidence.set_envelope("recorded queries only");
-  if (question.unobservable || run.policies.front().arm.step_ns().empty()) {
+  if (settings.unobservable || run.policies.front().runner.step_ns().empty()) {
     return;
   }
   evidence.set_latency("observed");
-  evidence.set_envelope(
-      absl::StrCat(HostPlatform(), "; ",
-                   HostDevice(run.policies.front().arm.cache().pool().device()),
-                   "; ", evidence.envelope()));
+  evidence.set_envelope(absl::StrCat(
+      HostPlatform(), "; ",
+      HostDevice(run.policies.front().runner.cache().pool().device()), "; ",
+      evidence.envelope()));
   for (const PolicyRun& policy : run.policies) {
-    const std::string& name = policy.arm.policy();
-    const double median = Quantile(policy.arm.step_ns(), 0.5);
+    const std::string& name = policy.runner.policy();
+    const double median = Quantile(policy.runner.step_ns(), 0.5);
     v1::Latency& latency = (*report.mutable_latency())[name];
     latency.set_median_ns(median);
-    latency.set_p99_ns(Quantile(policy.arm.step_ns(), 0.99));
+    latency.set_p99_ns(Quantile(policy.runner.step_ns(), 0.99));
     if (name == kOrdinary) evidence.set_ordinary_latency_ns(median);
-    if (name == question.candidate) evidence.set_candidate_latency_ns(median);
+    if (name == settings.candidate) evidence.set_candidate_latency_ns(median);
   }
 }
 
 }  // namespace
 
-void Decide(const Question& question, const v1::PolicyMetrics& candidate,
+void Decide(const VerdictSettings& settings, const v1::PolicyMetrics& candidate,
             const v1::PolicyMetrics& ordinary, v1::Verdict& verdict) {
   v1::Verdict::Metrics& metrics = *verdict.mutable_metrics();
-  Compare(candidate, ordinary, question.seed, metrics);
-  const std::string& name = question.candidate;
+  Compare(candidate, ordinary, settings.seed, metrics);
+  const std::string& name = settings.candidate;
   if (metrics.blocks() < kLeastBlocks) {
     Abstain(verdict, "KVTIDE_TRACE_TOO_SHORT",
             absl::StrFormat("The trace is too short to tell: it has %d blocks "
@@ -165,13 +165,13 @@ void Decide(const Question& question, const v1::PolicyMetrics& candidate,
     Abstain(verdict, "KVTIDE_NO_RECOVERY_EVENT",
             absl::StrCat(name, " beats ", kOrdinary,
                          ", but never by recovering a warm window."));
-  } else if (question.max_error &&
-             candidate.output_error() > *question.max_error) {
+  } else if (settings.max_error &&
+             candidate.output_error() > *settings.max_error) {
     Abstain(verdict, "KVTIDE_MAX_ERROR_EXCEEDED",
             absl::StrFormat("%s beats %s, but its output error of %.3g is over "
                             "the limit of %g.",
                             name, kOrdinary, candidate.output_error(),
-                            *question.max_error));
+                            *settings.max_error));
   } else {
     Conclude(
         verdict, v1::OUTCOME_SUPPORTED, v1::DECISION_INTEGRATE,
@@ -184,10 +184,10 @@ void Decide(const Question& question, const v1::PolicyMetrics& candidate,
   }
 }
 
-v1::Report Judge(const Question& question, const ReplayOptions& options,
+v1::Report Judge(const VerdictSettings& settings, const ReplayOptions& options,
                  const Trace& trace, const Replayed& replayed,
                  const BudgetRun& run) {
-  v1::Report report = Blank(question, options, run.budget);
+  v1::Report report = Blank(settings, options, run.budget);
   v1::Verdict& verdict = *report.mutable_verdict();
   v1::Verdict::Provenance& pins = *verdict.mutable_provenance();
   pins.set_model(trace.model);
@@ -197,14 +197,14 @@ v1::Report Judge(const Question& question, const ReplayOptions& options,
   pins.set_kernels(replayed.kernels);
   pins.set_hot_dtype(DTypeName(options.hot_dtype.value_or(trace.hot_dtype)));
   for (const PolicyRun& policy : run.policies) {
-    (*report.mutable_policies())[policy.arm.policy()] = policy.metrics;
-    pins.set_budget_bytes(policy.arm.cache().stats().budget_bytes);
+    (*report.mutable_policies())[policy.runner.policy()] = policy.metrics;
+    pins.set_budget_bytes(policy.runner.cache().stats().budget_bytes);
   }
   AddNotes(trace, run, report);
 
-  if (const PolicyRun* candidate = run.Find(question.candidate)) {
-    Decide(question, candidate->metrics, run.Find(kOrdinary)->metrics, verdict);
-    AddEvidence(question, run, report);
+  if (const PolicyRun* candidate = run.Find(settings.candidate)) {
+    Decide(settings, candidate->metrics, run.Find(kOrdinary)->metrics, verdict);
+    AddEvidence(settings, run, report);
   } else {
     Abstain(verdict, "KVTIDE_TRACE_TOO_SHORT",
             absl::StrCat("The trace is too short to tell: ", run.budget,
@@ -212,21 +212,22 @@ v1::Report Judge(const Question& question, const ReplayOptions& options,
                          " tokens cannot hold the sinks and recent tokens. "
                          "Record a longer trace, or raise the budget."));
   }
-  if (question.unobservable) {
+  if (settings.unobservable) {
     Conclude(
         verdict, v1::OUTCOME_DELEGATE, v1::DECISION_ABSTAIN,
         "KVTIDE_RUNTIME_EVIDENCE_REQUIRED",
-        absl::StrCat("The device \"", absl::Utf8SafeCEscape(question.device),
-                     "\" cannot be observed here (", *question.unobservable,
+        absl::StrCat("The device \"", absl::Utf8SafeCEscape(settings.device),
+                     "\" cannot be observed here (", *settings.unobservable,
                      "), and latency is never modeled. On the CPU: ",
                      verdict.explanation()));
   }
   return report;
 }
 
-v1::Report Unsupported(const Question& question, const ReplayOptions& options,
-                       const std::string& budget, const absl::Status& fault) {
-  v1::Report report = Blank(question, options, budget);
+v1::Report Unsupported(const VerdictSettings& settings,
+                       const ReplayOptions& options, const std::string& budget,
+                       const absl::Status& fault) {
+  v1::Report report = Blank(settings, options, budget);
   Conclude(
       *report.mutable_verdict(), v1::OUTCOME_UNSUPPORTED, v1::DECISION_ABSTAIN,
       absl::IsUnimplemented(fault) ? "KVTIDE_UNKNOWN_TRACE_VERSION"

@@ -14,7 +14,7 @@
 
 namespace kvtide::replay {
 
-struct Question {
+struct VerdictSettings {
   std::string path;
   std::string sha256;
   std::string candidate = "adaptive";
@@ -26,17 +26,18 @@ struct Question {
 };
 
 // The report on one budget of a replay.
-v1::Report Judge(const Question& question, const ReplayOptions& options,
+v1::Report Judge(const VerdictSettings& settings, const ReplayOptions& options,
                  const Trace& trace, const Replayed& replayed,
                  const BudgetRun& run);
 
 // The report on a trace that ReadTrace refused with `fault`.
-v1::Report Unsupported(const Question& question, const ReplayOptions& options,
-                       const std::string& budget, const absl::Status& fault);
+v1::Report Unsupported(const VerdictSettings& settings,
+                       const ReplayOptions& options, const std::string& budget,
+                       const absl::Status& fault);
 
 // Fills in the metrics, and decides from them: all that Judge does short of
 // evidence and provenance. The two must have the same blocks.
-void Decide(const Question& question, const v1::PolicyMetrics& candidate,
+void Decide(const VerdictSettings& settings, const v1::PolicyMetrics& candidate,
             const v1::PolicyMetrics& ordinary, v1::Verdict& verdict);
 
 // "integrate", "abstain", "delegate" or "unsupported".

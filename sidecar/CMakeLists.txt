@@ -1,16 +1,16 @@
 add_executable(kvtide-server
   addresses.cc
+  descriptor_receiver.cc
   directory_store.cc
   grpc_server.cc
   handlers.cc
-  mailbox.cc
   main.cc
   messages.cc
   registry.cc
   serve.cc
   session.cc
   shared_memory.cc
-  shelf.cc
+  snapshot_store.cc
   step.cc
   step_socket.cc
   tenants.cc

@@ -32,8 +32,8 @@ constexpr int kMostThreads = kMaxSessions * (kMaxStreamsInSession + 2);
 
 class Service final : public v1::Sidecar::Service {
  public:
-  Service(const Parts& parts, const Tenants& tenants)
-      : parts_(parts), tenants_(tenants) {}
+  Service(const Components& components, const Tenants& tenants)
+      : components_(components), tenants_(tenants) {}
 
 #define KVTIDE_UNARY(Name, In, Out)                                         \
   grpc::Status Name(ServerContext* context, const v1::In* in, v1::Out* out) \
@@ -75,7 +75,7 @@ class Service final : public v1::Sidecar::Service {
                               v1::Nothing* /*out*/) override {
     return Serve(*context, [&](Caller& caller) -> absl::Status {
       KVTIDE_ASSIGN_OR_RETURN(Descriptor file,
-                              parts_.mailbox.Claim(in->ticket()));
+                              components_.descriptors.Claim(in->ticket()));
       KVTIDE_RETURN_IF_ERROR(caller.Enter(in->session()).status());
       KVTIDE_ASSIGN_OR_RETURN(StepSocket socket,
                               StepSocket::Open(std::move(file), [&] {
@@ -90,7 +90,7 @@ class Service final : public v1::Sidecar::Service {
       ServerContext* context, const v1::SnapshotName* in,
       grpc::ServerWriter<v1::SnapshotPiece>* out) override {
     return Serve(*context, [&](Caller& caller) -> absl::Status {
-      KVTIDE_ASSIGN_OR_RETURN(const auto place, waiting_streams_.Take(1));
+      KVTIDE_ASSIGN_OR_RETURN(const auto slot, waiting_streams_.Take(1));
       KVTIDE_ASSIGN_OR_RETURN(const std::string snapshot,
                               caller.Export(in->name()));
       v1::SnapshotPiece piece;
@@ -106,11 +106,11 @@ class Service final : public v1::Sidecar::Service {
                               grpc::ServerReader<v1::SnapshotPiece>* in,
                               v1::Nothing* /*out*/) override {
     return Serve(*context, [&](Caller& caller) -> absl::Status {
-      KVTIDE_ASSIGN_OR_RETURN(const auto place, waiting_streams_.Take(1));
+      KVTIDE_ASSIGN_OR_RETURN(const auto slot, waiting_streams_.Take(1));
       v1::SnapshotPiece piece;
       in->Read(&piece);
       const std::string name = piece.name();
-      KVTIDE_RETURN_IF_ERROR(parts_.shelf.CheckName(name));
+      KVTIDE_RETURN_IF_ERROR(components_.snapshots.CheckName(name));
       std::string snapshot;
       Quota::Share room;
       do {
@@ -132,10 +132,10 @@ class Service final : public v1::Sidecar::Service {
             : absl::string_view(header->second.data(), header->second.size()));
     absl::Status status = tenant.status();
     if (status.ok()) {
-      Caller caller(parts_, *tenant);
+      Caller caller(components_, *tenant);
       status = handler(caller);
     }
-    parts_.metrics.CountRefusal(status);
+    components_.metrics.CountRefusal(status);
     return {static_cast<grpc::StatusCode>(status.code()),
             std::string(status.message().substr(0, kMostStatusBytes))};
   }
@@ -145,14 +145,14 @@ class Service final : public v1::Sidecar::Service {
                           Steps& stream) {
     v1::StepRequest request;
     {
-      KVTIDE_ASSIGN_OR_RETURN(const auto place, waiting_streams_.Take(1));
+      KVTIDE_ASSIGN_OR_RETURN(const auto slot, waiting_streams_.Take(1));
       if (!stream.Read(&request)) return absl::OkStatus();
     }
     const v1::Session name = request.session();
-    KVTIDE_ASSIGN_OR_RETURN(Registry::Visit visit, caller.Enter(name));
+    KVTIDE_ASSIGN_OR_RETURN(Registry::ActiveSession active, caller.Enter(name));
     // The stream itself must not keep the lease from running out.
-    const std::shared_ptr<Session> session = visit->shared_from_this();
-    visit.reset();
+    const std::shared_ptr<Session> session = active->shared_from_this();
+    active.reset();
     KVTIDE_ASSIGN_OR_RETURN(const auto entry,
                             session->AddStream([&] { context.TryCancel(); }));
     const absl::Cleanup leave = [&] { session->RemoveStream(entry); };
@@ -161,14 +161,14 @@ class Service final : public v1::Sidecar::Service {
         return absl::InvalidArgumentError("a stream serves only one session");
       }
       const auto start = std::chrono::steady_clock::now();
-      KVTIDE_ASSIGN_OR_RETURN(visit, caller.Enter(request.session()));
+      KVTIDE_ASSIGN_OR_RETURN(active, caller.Enter(request.session()));
       KVTIDE_ASSIGN_OR_RETURN(
           const v1::StepResponse response,
-          RunStep(*visit, request, parts_.registry.retry_room(),
-                  parts_.metrics));
-      visit.reset();
+          RunStep(*active, request, components_.registry.retry_room(),
+                  components_.metrics));
+      active.reset();
       request = {};  // Clearing would keep a large request's memory.
-      parts_.metrics.step_seconds.Observe(
+      components_.metrics.step_seconds.Observe(
           std::chrono::duration<double>(std::chrono::steady_clock::now() -
                                         start)
               .count());
@@ -177,18 +177,18 @@ class Service final : public v1::Sidecar::Service {
     return absl::OkStatus();
   }
 
-  const Parts& parts_;
+  const Components& components_;
   const Tenants& tenants_;
   // No lease ends these, so they must not be able to take every thread.
   Quota waiting_streams_{kMaxSessions, "stream outside a session", "try later"};
-  Quota import_room_{parts_.registry.memory().limit(), "bytes for imports",
+  Quota import_room_{components_.registry.memory().limit(), "bytes for imports",
                      "try later, or raise --memory"};
 };
 
 class RunningServer final : public GrpcServer {
  public:
-  RunningServer(const Parts& parts, const Tenants& tenants)
-      : service_(parts, tenants) {}
+  RunningServer(const Components& components, const Tenants& tenants)
+      : service_(components, tenants) {}
 
   ~RunningServer() override {
     if (server_ == nullptr) return;
@@ -251,8 +251,9 @@ class RunningServer final : public GrpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
-    const Listeners& listeners, const Parts& parts, const Tenants& tenants) {
-  auto server = std::make_unique<RunningServer>(parts, tenants);
+    const Listeners& listeners, const Components& components,
+    const Tenants& tenants) {
+  auto server = std::make_unique<RunningServer>(components, tenants);
   KVTIDE_RETURN_IF_ERROR(server->Listen(listeners));
   return server;
 }

@@ -22,9 +22,10 @@ struct Listeners {
 // call. Destroying it refuses new calls, and waits for those under way.
 class GrpcServer {
  public:
-  // The parts and the tenants must outlive it.
+  // The components and the tenants must outlive it.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(
-      const Listeners& listeners, const Parts& parts, const Tenants& tenants);
+      const Listeners& listeners, const Components& components,
+      const Tenants& tenants);
 
   virtual ~GrpcServer() = default;
 

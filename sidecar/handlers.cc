@@ -12,17 +12,18 @@
 
 namespace kvtide::server {
 
-absl::StatusOr<Registry::Visit> Caller::Enter(const v1::Session& session) {
-  return parts_.registry.Enter(tenant_, session.epoch(), session.id());
+absl::StatusOr<Registry::ActiveSession> Caller::Enter(
+    const v1::Session& session) {
+  return components_.registry.Enter(tenant_, session.epoch(), session.id());
 }
 
 template <typename Use>
 absl::Status Caller::With(const v1::Handle& handle, Use use) {
-  KVTIDE_ASSIGN_OR_RETURN(const Registry::Visit session,
+  KVTIDE_ASSIGN_OR_RETURN(const Registry::ActiveSession session,
                           Enter(handle.session()));
   KVTIDE_ASSIGN_OR_RETURN(const auto sequence,
                           session->Find(handle.sequence()));
-  const std::lock_guard turn(sequence->turn);
+  const std::lock_guard sequence_lock(sequence->mutex);
   if (sequence->released) return NoSuchSequence(sequence->id);
   return use(*session, *sequence);
 }
@@ -30,10 +31,10 @@ absl::Status Caller::With(const v1::Handle& handle, Use use) {
 void Caller::Describe(const Session& session, Sequence& sequence,
                       v1::SequenceInfo& out) {
   v1::Handle& handle = *out.mutable_handle();
-  handle.mutable_session()->set_epoch(parts_.registry.epoch());
+  handle.mutable_session()->set_epoch(components_.registry.epoch());
   handle.mutable_session()->set_id(session.id());
   handle.set_sequence(sequence.id);
-  ToMessage(sequence.Survey(), *out.mutable_stats());
+  ToMessage(sequence.CollectStats(), *out.mutable_stats());
   out.set_last_step(sequence.last_step);
   out.set_rescue_name(sequence.rescue_name);
 }
@@ -41,29 +42,32 @@ void Caller::Describe(const Session& session, Sequence& sequence,
 template <typename Make>
 absl::Status Caller::Admit(Session& session, const Cache& like, Make make,
                            v1::SequenceInfo& out) {
-  KVTIDE_ASSIGN_OR_RETURN(Sequence::Seat seat, parts_.registry.Reserve(like));
+  KVTIDE_ASSIGN_OR_RETURN(Sequence::Reservation reservation,
+                          components_.registry.Reserve(like));
   ToMessage(like.options(), *out.mutable_options());
   absl::StatusOr<Cache> cache = make();
   KVTIDE_RETURN_IF_ERROR(cache.status());
   Describe(session,
-           *parts_.registry.Admit(session, std::move(seat), *std::move(cache)),
+           *components_.registry.Admit(session, std::move(reservation),
+                                       *std::move(cache)),
            out);
   return absl::OkStatus();
 }
 
 absl::Status Caller::GetServerInfo(const v1::Nothing& /*in*/,
                                    v1::ServerInfo& out) {
-  out = parts_.info;
-  out.set_reserved_bytes(parts_.registry.memory().taken());
+  out = components_.info;
+  out.set_reserved_bytes(components_.registry.memory().taken());
   return absl::OkStatus();
 }
 
 absl::Status Caller::OpenSession(const v1::Nothing& /*in*/, v1::Lease& out) {
-  KVTIDE_ASSIGN_OR_RETURN(const uint64_t id, parts_.registry.Open(tenant_));
-  out.mutable_session()->set_epoch(parts_.info.epoch());
+  KVTIDE_ASSIGN_OR_RETURN(const uint64_t id,
+                          components_.registry.Open(tenant_));
+  out.mutable_session()->set_epoch(components_.info.epoch());
   out.mutable_session()->set_id(id);
-  out.set_lease_ms(parts_.info.lease_ms());
-  out.set_kernels(parts_.info.kernels());
+  out.set_lease_ms(components_.info.lease_ms());
+  out.set_kernels(components_.info.kernels());
   return absl::OkStatus();
 }
 
@@ -72,15 +76,16 @@ absl::Status Caller::KeepAlive(const v1::Session& in, v1::Nothing& /*out*/) {
 }
 
 absl::Status Caller::CloseSession(const v1::Session& in, v1::Nothing& /*out*/) {
-  KVTIDE_ASSIGN_OR_RETURN(const Registry::Visit session, Enter(in));
-  parts_.registry.Close(*session);
+  KVTIDE_ASSIGN_OR_RETURN(const Registry::ActiveSession session, Enter(in));
+  components_.registry.Close(*session);
   return absl::OkStatus();
 }
 
 absl::Status Caller::AttachMemory(const v1::Ticket& in, v1::Nothing& /*out*/) {
-  KVTIDE_ASSIGN_OR_RETURN(const Registry::Visit session, Enter(in.session()));
+  KVTIDE_ASSIGN_OR_RETURN(const Registry::ActiveSession session,
+                          Enter(in.session()));
   KVTIDE_ASSIGN_OR_RETURN(const Descriptor file,
-                          parts_.mailbox.Claim(in.ticket()));
+                          components_.descriptors.Claim(in.ticket()));
   KVTIDE_ASSIGN_OR_RETURN(Region region, MapRegion(file));
   session->set_region(std::move(region));
   return absl::OkStatus();
@@ -88,10 +93,11 @@ absl::Status Caller::AttachMemory(const v1::Ticket& in, v1::Nothing& /*out*/) {
 
 absl::Status Caller::Create(const v1::CreateRequest& in,
                             v1::SequenceInfo& out) {
-  KVTIDE_ASSIGN_OR_RETURN(const Registry::Visit session, Enter(in.session()));
+  KVTIDE_ASSIGN_OR_RETURN(const Registry::ActiveSession session,
+                          Enter(in.session()));
   KVTIDE_ASSIGN_OR_RETURN(
       const CacheOptions options,
-      FromMessage(in.options(), parts_.registry.options().backing));
+      FromMessage(in.options(), components_.registry.options().backing));
   KVTIDE_ASSIGN_OR_RETURN(Cache cache, Cache::Create(options, session->pool()));
   return Admit(
       *session, cache, [&] { return std::move(cache); }, out);
@@ -119,9 +125,9 @@ absl::Status Caller::Pin(const v1::PinRequest& in, v1::Nothing& /*out*/) {
 
 absl::Status Caller::Reset(const v1::Handle& in, v1::Nothing& /*out*/) {
   return With(in, [](Session&, Sequence& sequence) {
-    sequence.Survey();
+    sequence.CollectStats();
     sequence.cache.Reset();
-    sequence.Survey();
+    sequence.CollectStats();
     return absl::OkStatus();
   });
 }
@@ -172,7 +178,7 @@ absl::Status Caller::GetTiers(const v1::HeadRequest& in, v1::TierSpans& out) {
 
 absl::Status Caller::ListSequences(const v1::Nothing& /*in*/,
                                    v1::SequenceList& out) {
-  for (const auto& session : parts_.registry.LiveSessions()) {
+  for (const auto& session : components_.registry.LiveSessions()) {
     if (session->tenant() != tenant_) continue;
     for (const auto& sequence : session->sequences()) {
       Describe(*session, *sequence, *out.add_sequences());
@@ -184,20 +190,21 @@ absl::Status Caller::ListSequences(const v1::Nothing& /*in*/,
 absl::Status Caller::Park(const v1::ParkRequest& in, v1::Nothing& /*out*/) {
   return With(
       in.handle(), [&](Session& session, Sequence& sequence) -> absl::Status {
-        KVTIDE_RETURN_IF_ERROR(parts_.shelf.CheckName(in.name()));
+        KVTIDE_RETURN_IF_ERROR(components_.snapshots.CheckName(in.name()));
         KVTIDE_RETURN_IF_ERROR(CheckAtMost(
             "the size of note", std::ssize(in.note()), kMaxNoteBytes));
         KVTIDE_ASSIGN_OR_RETURN(const auto snapshot,
                                 sequence.cache.Save(in.note()));
-        KVTIDE_RETURN_IF_ERROR(parts_.shelf.Put(tenant_, in.name(), snapshot));
+        KVTIDE_RETURN_IF_ERROR(
+            components_.snapshots.Put(tenant_, in.name(), snapshot));
         if (!in.keep()) session.Remove(sequence);
         return absl::OkStatus();
       });
 }
 
 absl::StatusOr<std::string> Caller::Export(const std::string& name) {
-  parts_.registry.AwaitRescue(tenant_, name);
-  return parts_.shelf.Get(tenant_, name);
+  components_.registry.AwaitRescue(tenant_, name);
+  return components_.snapshots.Get(tenant_, name);
 }
 
 absl::Status Caller::Import(const std::string& name,
@@ -206,12 +213,13 @@ absl::Status Caller::Import(const std::string& name,
                           ReadSnapshotHeader(snapshot));
   KVTIDE_RETURN_IF_ERROR(
       CheckAtMost("the size of note", std::ssize(header.note), kMaxNoteBytes));
-  return parts_.shelf.Put(tenant_, name, snapshot);
+  return components_.snapshots.Put(tenant_, name, snapshot);
 }
 
 absl::Status Caller::Resume(const v1::ResumeRequest& in,
                             v1::ResumeResponse& out) {
-  KVTIDE_ASSIGN_OR_RETURN(const Registry::Visit session, Enter(in.session()));
+  KVTIDE_ASSIGN_OR_RETURN(const Registry::ActiveSession session,
+                          Enter(in.session()));
   ExpectedModel expected;
   if (in.has_model_id()) expected.model_id = in.model_id();
   KVTIDE_ASSIGN_OR_RETURN(expected.layers, FromMessage(in.layers()));
@@ -220,7 +228,7 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
   KVTIDE_RETURN_IF_ERROR(CheckWithinLimits(header.options));
   KVTIDE_ASSIGN_OR_RETURN(Cache cache,
                           Cache::Load(snapshot, session->pool(), expected,
-                                      parts_.registry.options().backing));
+                                      components_.registry.options().backing));
   out.set_note(std::move(header.note));
   return Admit(
       *session, cache, [&] { return std::move(cache); },
@@ -229,7 +237,8 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
 
 absl::Status Caller::ListSnapshots(const v1::Nothing& /*in*/,
                                    v1::SnapshotList& out) {
-  KVTIDE_ASSIGN_OR_RETURN(const auto entries, parts_.shelf.List(tenant_));
+  KVTIDE_ASSIGN_OR_RETURN(const auto entries,
+                          components_.snapshots.List(tenant_));
   for (const auto& [name, bytes, time_left] : entries) {
     v1::SnapshotList::Entry& entry = *out.add_snapshots();
     entry.set_name(name);
@@ -241,7 +250,7 @@ absl::Status Caller::ListSnapshots(const v1::Nothing& /*in*/,
 
 absl::Status Caller::DeleteSnapshot(const v1::SnapshotName& in,
                                     v1::Nothing& /*out*/) {
-  return parts_.shelf.Delete(tenant_, in.name());
+  return components_.snapshots.Delete(tenant_, in.name());
 }
 
 absl::Status Caller::Adjudicate(const v1::AdjudicateRequest& in,

@@ -8,17 +8,17 @@
 
 #include "absl/status/status.h"
 #include "kvtide/v1/sidecar.pb.h"
-#include "sidecar/mailbox.h"
+#include "sidecar/descriptor_receiver.h"
 #include "sidecar/registry.h"
-#include "sidecar/shelf.h"
+#include "sidecar/snapshot_store.h"
 
 namespace kvtide::server {
 
 // What every call can reach.
-struct Parts {
+struct Components {
   Registry& registry;
-  Shelf& shelf;
-  Mailbox& mailbox;
+  SnapshotStore& snapshots;
+  DescriptorReceiver& descriptors;
   Metrics& metrics;
   v1::ServerInfo info;  // The part of it that never changes.
 };
@@ -26,8 +26,8 @@ struct Parts {
 // One call by one tenant.
 class Caller {
  public:
-  Caller(const Parts& parts, Tenant tenant)
-      : parts_(parts), tenant_(std::move(tenant)) {}
+  Caller(const Components& components, Tenant tenant)
+      : components_(components), tenant_(std::move(tenant)) {}
 
   absl::Status GetServerInfo(const v1::Nothing& in, v1::ServerInfo& out);
   absl::Status OpenSession(const v1::Nothing& in, v1::Lease& out);
@@ -52,12 +52,12 @@ class Caller {
                           v1::ContractResult& out);
 
   // For the streaming calls.
-  absl::StatusOr<Registry::Visit> Enter(const v1::Session& session);
+  absl::StatusOr<Registry::ActiveSession> Enter(const v1::Session& session);
   absl::StatusOr<std::string> Export(const std::string& name);
   absl::Status Import(const std::string& name, const std::string& snapshot);
 
  private:
-  // Calls `use(session, sequence)` with the sequence's turn held.
+  // Calls `use(session, sequence)` with the sequence's mutex held.
   template <typename Use>
   absl::Status With(const v1::Handle& handle, Use use);
   // Reserves the room for a cache `like` that one, which `make` then gives.
@@ -67,7 +67,7 @@ class Caller {
   void Describe(const Session& session, Sequence& sequence,
                 v1::SequenceInfo& out);
 
-  const Parts& parts_;
+  const Components& components_;
   const Tenant tenant_;
 };
 

@@ -29,9 +29,10 @@ std::string RescuePrefix(uint64_t epoch) {
 
 }  // namespace
 
-Registry::Registry(RegistryOptions options, Shelf& shelf, Metrics& metrics)
+Registry::Registry(RegistryOptions options, SnapshotStore& snapshots,
+                   Metrics& metrics)
     : options_(std::move(options)),
-      shelf_(shelf),
+      snapshots_(snapshots),
       metrics_(metrics),
       memory_(options_.memory_bytes, "bytes of the server's memory",
               "lower the budget, park a sequence or raise --memory") {
@@ -39,17 +40,18 @@ Registry::Registry(RegistryOptions options, Shelf& shelf, Metrics& metrics)
 }
 
 absl::StatusOr<uint64_t> Registry::Open(const Tenant& tenant) {
-  KVTIDE_ASSIGN_OR_RETURN(Quota::Share place, session_places_.Take(1));
+  KVTIDE_ASSIGN_OR_RETURN(Quota::Share slot, session_slots_.Take(1));
   KVTIDE_ASSIGN_OR_RETURN(const Pool pool, Pool::Create(options_.pool));
   const std::lock_guard lock(mutex_);
   const uint64_t id = Draw(random_);
-  leased_[id] = {std::make_shared<Session>(id, tenant, pool, std::move(place)),
+  leased_[id] = {std::make_shared<Session>(id, tenant, pool, std::move(slot)),
                  Clock::now() + options_.lease};
   return id;
 }
 
-absl::StatusOr<Registry::Visit> Registry::Enter(const Tenant& tenant,
-                                                uint64_t epoch, uint64_t id) {
+absl::StatusOr<Registry::ActiveSession> Registry::Enter(const Tenant& tenant,
+                                                        uint64_t epoch,
+                                                        uint64_t id) {
   if (epoch == 0) return absl::InvalidArgumentError("session is missing");
   if (epoch != epoch_) {
     return absl::AbortedError("the session is lost: the server has restarted");
@@ -69,12 +71,12 @@ absl::StatusOr<Registry::Visit> Registry::Enter(const Tenant& tenant,
                                            options_.lease.count(),
                                            " ms ran out"));
   }
-  ++found->second.visits;
+  ++found->second.active_calls;
   const std::shared_ptr<Session>& session = found->second.session;
-  return Visit(session.get(), [this, session](Session* /*visited*/) {
+  return ActiveSession(session.get(), [this, session](Session* /*unused*/) {
     const std::lock_guard lock(mutex_);
     if (const auto it = leased_.find(session->id()); it != leased_.end()) {
-      --it->second.visits;
+      --it->second.active_calls;
       it->second.deadline = Clock::now() + options_.lease;
     }
   });
@@ -83,36 +85,37 @@ absl::StatusOr<Registry::Visit> Registry::Enter(const Tenant& tenant,
 void Registry::Close(Session& session) {
   session.Disconnect();
   for (const auto& sequence : session.sequences()) {
-    const std::lock_guard turn(sequence->turn);
+    const std::lock_guard sequence_lock(sequence->mutex);
     session.Remove(*sequence);
   }
   const std::lock_guard lock(mutex_);
   leased_.erase(session.id());
 }
 
-absl::StatusOr<Sequence::Seat> Registry::Reserve(const Cache& cache) {
+absl::StatusOr<Sequence::Reservation> Registry::Reserve(const Cache& cache) {
   const CacheStats stats = cache.stats();
   // The paper's baselines do not charge their bookkeeping to their budget.
   const int64_t margin =
       TraitsOf(cache.options().policy).hard_budget ? 0 : stats.budget_bytes / 4;
   const int64_t on_disk =
       IsOnDisk(cache.options()) ? stats.backing_limit_bytes : 0;
-  Sequence::Seat seat;
-  KVTIDE_ASSIGN_OR_RETURN(seat.place, sequence_places_.Take(1));
+  Sequence::Reservation reservation;
+  KVTIDE_ASSIGN_OR_RETURN(reservation.slot, sequence_slots_.Take(1));
   KVTIDE_ASSIGN_OR_RETURN(
-      seat.memory,
+      reservation.memory,
       memory_.Take(std::max(stats.used_bytes, stats.budget_bytes + margin) +
                    stats.backing_limit_bytes - on_disk));
-  KVTIDE_ASSIGN_OR_RETURN(seat.disk, disk_.Take(on_disk));
-  return seat;
+  KVTIDE_ASSIGN_OR_RETURN(reservation.disk, disk_.Take(on_disk));
+  return reservation;
 }
 
-std::shared_ptr<Sequence> Registry::Admit(Session& session, Sequence::Seat seat,
+std::shared_ptr<Sequence> Registry::Admit(Session& session,
+                                          Sequence::Reservation reservation,
                                           Cache cache) {
   const uint64_t id = ++last_sequence_;
-  auto sequence =
-      std::make_shared<Sequence>(id, absl::StrCat(RescuePrefix(epoch_), id),
-                                 std::move(seat), std::move(cache), metrics_);
+  auto sequence = std::make_shared<Sequence>(
+      id, absl::StrCat(RescuePrefix(epoch_), id), std::move(reservation),
+      std::move(cache), metrics_);
   session.Add(sequence);
   return sequence;
 }
@@ -128,8 +131,8 @@ std::vector<std::shared_ptr<Session>> Registry::LiveSessions() {
 
 void Registry::EndOverdue(Clock::time_point now) {
   std::erase_if(leased_, [&](const auto& entry) {
-    const auto& [session, deadline, visits] = entry.second;
-    if (visits > 0 || now < deadline) return false;
+    const auto& [session, deadline, active_calls] = entry.second;
+    if (active_calls > 0 || now < deadline) return false;
     ended_.push_back({session, {}, kRescueTries});
     expired_.emplace_back(session->id(), session->tenant());
     if (expired_.size() > kExpiredRemembered) expired_.pop_front();
@@ -141,15 +144,16 @@ bool Registry::Rescue(Session& session, bool last_try) {
   session.Disconnect();
   absl::Status status;
   for (const auto& sequence : session.sequences()) {
-    const std::lock_guard turn(sequence->turn);
-    const bool parks = shelf_.has_store() && sequence->cache.tokens_seen() > 0;
+    const std::lock_guard sequence_lock(sequence->mutex);
+    const bool parks =
+        snapshots_.has_store() && sequence->cache.tokens_seen() > 0;
     // A store that is down costs one timeout, and not one for each sequence.
     absl::Status parked =
         absl::IsUnavailable(status) ? status : absl::OkStatus();
     if (parks && parked.ok()) {
       const absl::StatusOr<std::string> snapshot = sequence->cache.Save();
-      parked = snapshot.ok() ? shelf_.Put(session.tenant(),
-                                          sequence->rescue_name, *snapshot)
+      parked = snapshot.ok() ? snapshots_.Put(session.tenant(),
+                                              sequence->rescue_name, *snapshot)
                              : snapshot.status();
     }
     if (parks && !parked.ok()) {
@@ -222,7 +226,7 @@ void Registry::UpdateGauges() {
   CacheStats sum;
   for (const auto& session : LiveSessions()) {
     for (const auto& sequence : session->sequences()) {
-      const CacheStats stats = sequence->Survey();
+      const CacheStats stats = sequence->CollectStats();
       sum.hot_bytes += stats.hot_bytes;
       sum.warm_bytes += stats.warm_bytes;
       sum.overhead_bytes += stats.overhead_bytes;
@@ -235,8 +239,8 @@ void Registry::UpdateGauges() {
   metrics_.backing_bytes.Set(sum.backing_bytes);
   metrics_.memory_bytes.Set(memory_.limit());
   metrics_.reserved_bytes.Set(memory_.taken());
-  metrics_.sessions.Set(session_places_.taken());
-  metrics_.sequences.Set(sequence_places_.taken());
+  metrics_.sessions.Set(session_slots_.taken());
+  metrics_.sequences.Set(sequence_slots_.taken());
 }
 
 }  // namespace kvtide::server

@@ -18,7 +18,7 @@
 #include "sidecar/limits.h"
 #include "sidecar/metrics.h"
 #include "sidecar/session.h"
-#include "sidecar/shelf.h"
+#include "sidecar/snapshot_store.h"
 
 namespace kvtide::server {
 
@@ -35,9 +35,9 @@ struct RegistryOptions {
 class Registry {
  public:
   // While one of these lives, its session's lease cannot run out.
-  using Visit = std::shared_ptr<Session>;
+  using ActiveSession = std::shared_ptr<Session>;
 
-  Registry(RegistryOptions options, Shelf& shelf, Metrics& metrics);
+  Registry(RegistryOptions options, SnapshotStore& snapshots, Metrics& metrics);
 
   const RegistryOptions& options() const { return options_; }
   uint64_t epoch() const { return epoch_; }
@@ -46,13 +46,14 @@ class Registry {
 
   absl::StatusOr<uint64_t> Open(const Tenant& tenant);
   // Renews the lease, if it has not run out.
-  absl::StatusOr<Visit> Enter(const Tenant& tenant, uint64_t epoch,
-                              uint64_t id);
+  absl::StatusOr<ActiveSession> Enter(const Tenant& tenant, uint64_t epoch,
+                                      uint64_t id);
   void Close(Session& session);
 
   // Reserves the room for a cache like this one.
-  absl::StatusOr<Sequence::Seat> Reserve(const Cache& cache);
-  std::shared_ptr<Sequence> Admit(Session& session, Sequence::Seat seat,
+  absl::StatusOr<Sequence::Reservation> Reserve(const Cache& cache);
+  std::shared_ptr<Sequence> Admit(Session& session,
+                                  Sequence::Reservation reservation,
                                   Cache cache);
 
   // Those whose lease has not run out.
@@ -75,7 +76,7 @@ class Registry {
   struct Leased {
     std::shared_ptr<Session> session;
     Clock::time_point deadline;
-    int visits = 0;
+    int active_calls = 0;
   };
 
   struct Ended {
@@ -91,14 +92,14 @@ class Registry {
   bool Rescue(Session& session, bool last_try);
 
   const RegistryOptions options_;
-  Shelf& shelf_;
+  SnapshotStore& snapshots_;
   Metrics& metrics_;
   Quota memory_;
   Quota disk_{options_.backing_bytes, "bytes of the server's backing directory",
               "lower backing_limit, park a sequence or raise --backing-size"};
   Quota retry_room_{kRetryBytes, "bytes", ""};
-  Quota session_places_{kMaxSessions, "session", "close one"};
-  Quota sequence_places_{kMaxSequences, "sequence", "release one"};
+  Quota session_slots_{kMaxSessions, "session", "close one"};
+  Quota sequence_slots_{kMaxSequences, "sequence", "release one"};
   std::atomic<uint64_t> last_sequence_ = 0;
   uint64_t epoch_ = 0;
 

@@ -126,26 +126,28 @@ absl::StatusOr<v1::ServerInfo> InfoFrom(const Flags& flags) {
 }
 
 // Brings the gauges up to date at each scrape.
-class Scrape final : public prometheus::Collectable {
+class MetricsCollector final : public prometheus::Collectable {
  public:
-  explicit Scrape(const Parts& parts) : parts_(parts) {}
+  explicit MetricsCollector(const Components& components)
+      : components_(components) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
-    parts_.registry.UpdateGauges();
-    return parts_.metrics.registry.Collect();
+    components_.registry.UpdateGauges();
+    return components_.metrics.registry.Collect();
   }
 
  private:
-  const Parts& parts_;
+  const Components& components_;
 };
 
 // Null for no address.
 absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
-    const std::string& address, const std::shared_ptr<Scrape>& scrape) {
+    const std::string& address,
+    const std::shared_ptr<MetricsCollector>& collector) {
   if (address.empty()) return nullptr;
   try {
     auto exposer = std::make_unique<prometheus::Exposer>(address, 1);
-    exposer->RegisterCollectable(scrape);
+    exposer->RegisterCollectable(collector);
     Log("metrics on port ", exposer->GetListeningPorts().front());
     return exposer;
   } catch (const std::exception&) {
@@ -155,15 +157,16 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
 }
 
 // This thread reaps, between its looks for a signal.
-void TendUntil(const sigset_t& signals, const Parts& parts) {
+void MaintainUntil(const sigset_t& signals, const Components& components) {
   constexpr timespec kTick = {.tv_nsec = 50'000'000};
   auto next_sweep = std::chrono::steady_clock::now();
   while (sigtimedwait(&signals, nullptr, &kTick) < 0) {
-    parts.mailbox.Tend();
-    parts.registry.Reap();
+    components.descriptors.Poll();
+    components.registry.Reap();
     if (std::chrono::steady_clock::now() < next_sweep) continue;
     next_sweep += kSweepInterval;
-    parts.shelf.List("").IgnoreError();  // That clears what has expired.
+    // Listing clears what has expired.
+    components.snapshots.List("").IgnoreError();
   }
 }
 
@@ -183,34 +186,35 @@ absl::StatusOr<int> Serve(const Flags& flags) {
   KVTIDE_ASSIGN_OR_RETURN(const Listeners listeners, CheckListeners(flags));
   KVTIDE_ASSIGN_OR_RETURN(const Tenants tenants, ReadTenants(flags.token_file));
   std::vector<Descriptor> claims;
-  Mailbox mailbox;
+  DescriptorReceiver descriptors;
   for (const std::string& address : listeners.addresses) {
     if (!address.starts_with("unix:")) continue;
     const std::string path =
         address.substr(address.starts_with("unix://") ? 7 : 5);
     KVTIDE_ASSIGN_OR_RETURN(claims.emplace_back(), ClaimSocket(path));
-    KVTIDE_RETURN_IF_ERROR(mailbox.Listen(path + ".fd"));
+    KVTIDE_RETURN_IF_ERROR(descriptors.Listen(path + ".fd"));
   }
   KVTIDE_ASSIGN_OR_RETURN(
       auto store, OpenStore(flags.store, milliseconds(info.snapshot_ttl_ms())));
-  Shelf shelf(std::move(store), info.store_bytes());
+  SnapshotStore snapshots(std::move(store), info.store_bytes());
   Metrics metrics;
   Registry registry({info.memory_bytes(), milliseconds(info.lease_ms()),
                      flags.pool, BackingDirectory(flags), info.backing_bytes()},
-                    shelf, metrics);
+                    snapshots, metrics);
   info.set_epoch(registry.epoch());
-  info.set_store(shelf.kind());
-  const Parts parts = {registry, shelf, mailbox, metrics, info};
+  info.set_store(snapshots.kind());
+  const Components components = {registry, snapshots, descriptors, metrics,
+                                 info};
 
-  const auto scrape = std::make_shared<Scrape>(parts);
-  KVTIDE_ASSIGN_OR_RETURN(const auto exposer, Expose(flags.metrics, scrape));
+  const auto collector = std::make_shared<MetricsCollector>(components);
+  KVTIDE_ASSIGN_OR_RETURN(const auto exposer, Expose(flags.metrics, collector));
   KVTIDE_ASSIGN_OR_RETURN(auto server,
-                          GrpcServer::Start(listeners, parts, tenants));
+                          GrpcServer::Start(listeners, components, tenants));
   for (const std::string& address : server->addresses())
     Log("listening on ", address);
   Log("ready: kvtide ", info.version(), ", ", FormatBytes(info.memory_bytes()),
       ", ", info.kernels(), " kernels, store: ", info.store());
-  TendUntil(signals, parts);
+  MaintainUntil(signals, components);
   Log("stopping");
   server.reset();
   return registry.Stop() ? 0 : 1;

@@ -12,21 +12,21 @@ absl::Status NoSuchSequence(uint64_t id) {
                                           "; it may be parked or released"));
 }
 
-Sequence::Sequence(uint64_t id, std::string rescue_name, Seat seat, Cache cache,
-                   Metrics& metrics)
+Sequence::Sequence(uint64_t id, std::string rescue_name,
+                   Reservation reservation, Cache cache, Metrics& metrics)
     : id(id),
       rescue_name(std::move(rescue_name)),
-      seat(std::move(seat)),
+      reservation(std::move(reservation)),
       cache(std::move(cache)),
       metrics_(metrics),
-      surveyed_(this->cache.stats()) {}
+      last_stats_(this->cache.stats()) {}
 
-CacheStats Sequence::Survey() {
-  const std::lock_guard lock(survey_mutex_);
-  const CacheStats before = std::exchange(surveyed_, cache.stats());
+CacheStats Sequence::CollectStats() {
+  const std::lock_guard lock(stats_mutex_);
+  const CacheStats before = std::exchange(last_stats_, cache.stats());
   // A reset takes the counts back to zero.
   const auto since = [&](int64_t CacheStats::*count) {
-    return std::max<double>(0, surveyed_.*count - before.*count);
+    return std::max<double>(0, last_stats_.*count - before.*count);
   };
   for (const auto& [kind, count] :
        {std::pair("demotion", &CacheStats::demotions),
@@ -35,7 +35,7 @@ CacheStats Sequence::Survey() {
     metrics_.moves.Add({{"kind", kind}}).Increment(since(count));
   }
   metrics_.backing_faults.Increment(since(&CacheStats::backing_faults));
-  return surveyed_;
+  return last_stats_;
 }
 
 void Session::Add(const std::shared_ptr<Sequence>& sequence) {

@@ -21,33 +21,33 @@
 #include "sidecar/limits.h"
 #include "sidecar/metrics.h"
 #include "sidecar/shared_memory.h"
-#include "sidecar/shelf.h"
+#include "sidecar/snapshot_store.h"
 
 namespace kvtide::server {
 
 struct Sequence {
   // The room that it takes on the server, which goes back after its pages do.
-  struct Seat {
-    Quota::Share place;
+  struct Reservation {
+    Quota::Share slot;
     Quota::Share memory;
     Quota::Share disk;
   };
 
-  Sequence(uint64_t id, std::string rescue_name, Seat seat, Cache cache,
-           Metrics& metrics);
-  ~Sequence() { Survey(); }
+  Sequence(uint64_t id, std::string rescue_name, Reservation reservation,
+           Cache cache, Metrics& metrics);
+  ~Sequence() { CollectStats(); }
 
   // The cache's statistics. Its moves since the last call go to the metrics.
-  CacheStats Survey();
+  CacheStats CollectStats();
 
   const uint64_t id;
   const std::string rescue_name;
-  const Seat seat;
+  const Reservation reservation;
   Cache cache;
   std::atomic<uint64_t> last_step = 0;
 
   // Held by whatever changes the cache or parks it. It guards what follows.
-  std::mutex turn;
+  std::mutex mutex;
   bool released = false;
   // For a retry of the last step; none if there was no room to keep it.
   std::optional<std::string> last_output;
@@ -55,8 +55,8 @@ struct Sequence {
 
  private:
   Metrics& metrics_;
-  std::mutex survey_mutex_;
-  CacheStats surveyed_;
+  std::mutex stats_mutex_;
+  CacheStats last_stats_;
 };
 
 // Each session has a pool of its own, so no client waits for another's step, or
@@ -65,11 +65,11 @@ class Session : public std::enable_shared_from_this<Session> {
  public:
   using Streams = std::list<std::function<void()>>;
 
-  Session(uint64_t id, Tenant tenant, Pool pool, Quota::Share place)
+  Session(uint64_t id, Tenant tenant, Pool pool, Quota::Share slot)
       : id_(id),
         tenant_(std::move(tenant)),
         pool_(std::move(pool)),
-        place_(std::move(place)) {}
+        slot_(std::move(slot)) {}
 
   uint64_t id() const { return id_; }
   const Tenant& tenant() const { return tenant_; }
@@ -78,7 +78,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void Add(const std::shared_ptr<Sequence>& sequence);
   absl::StatusOr<std::shared_ptr<Sequence>> Find(uint64_t id) const;
   bool Has(uint64_t id) const;
-  // The caller holds the sequence's turn, and a pointer to it.
+  // The caller holds the sequence's mutex, and a pointer to it.
   void Remove(Sequence& sequence);
   std::vector<std::shared_ptr<Sequence>> sequences() const;
 
@@ -96,7 +96,7 @@ class Session : public std::enable_shared_from_this<Session> {
   const uint64_t id_;
   const Tenant tenant_;
   const Pool pool_;
-  const Quota::Share place_;
+  const Quota::Share slot_;
 
   mutable std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<Sequence>> sequences_;

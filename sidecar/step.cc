@@ -68,7 +68,7 @@ absl::StatusOr<Tokens> InputOf(absl::string_view field,
 
 // One entry on its way. Attention writes to the server's own memory, so what is
 // kept for a retry is never the client's to change.
-struct Turn {
+struct PendingEntry {
   std::shared_ptr<Sequence> sequence;
   AttendRequest request;
   std::byte* shared_output = nullptr;
@@ -78,10 +78,10 @@ struct Turn {
 
 absl::Status Prepare(const Session& session,
                      const v1::StepRequest::Entry& entry, const Region& region,
-                     int64_t& output_bytes, Turn& turn) {
-  KVTIDE_ASSIGN_OR_RETURN(turn.sequence, session.Find(entry.sequence()));
-  auto& [cache, queries, fresh, output] = turn.request;
-  cache = &turn.sequence->cache;
+                     int64_t& output_bytes, PendingEntry& item) {
+  KVTIDE_ASSIGN_OR_RETURN(item.sequence, session.Find(entry.sequence()));
+  auto& [cache, queries, fresh, output] = item.request;
+  cache = &item.sequence->cache;
   KVTIDE_ASSIGN_OR_RETURN(queries, InputOf("queries", entry.queries(), region));
   KVTIDE_ASSIGN_OR_RETURN(fresh.keys, InputOf("keys", entry.keys(), region));
   KVTIDE_ASSIGN_OR_RETURN(fresh.values,
@@ -95,15 +95,15 @@ absl::Status Prepare(const Session& session,
                      " bytes; send fewer tokens at a time"));
   }
   output_bytes += BytesOf(output);
-  turn.shared_output = static_cast<std::byte*>(output.data);
-  turn.output.resize(BytesOf(output));
-  output.data = turn.output.data();
+  item.shared_output = static_cast<std::byte*>(output.data);
+  item.output.resize(BytesOf(output));
+  output.data = item.output.data();
   return absl::OkStatus();
 }
 
 // Whether the step is a new one. If it is the last again, gives its output.
-absl::StatusOr<bool> IsNew(uint64_t step, Turn& turn) {
-  const Sequence& sequence = *turn.sequence;
+absl::StatusOr<bool> IsNew(uint64_t step, PendingEntry& item) {
+  const Sequence& sequence = *item.sequence;
   if (sequence.released) return NoSuchSequence(sequence.id);
   if (step == sequence.last_step + 1) return true;
   if (step == 0 || step != sequence.last_step) {
@@ -112,24 +112,24 @@ absl::StatusOr<bool> IsNew(uint64_t step, Turn& turn) {
                      sequence.last_step.load()));
   }
   if (!sequence.last_output ||
-      sequence.last_output->size() != turn.output.size()) {
+      sequence.last_output->size() != item.output.size()) {
     return absl::FailedPreconditionError(
         absl::StrCat("step ", step,
                      " was applied, but no such output is kept; truncate the "
                      "sequence and send its tokens as a new step"));
   }
-  turn.output = *sequence.last_output;
+  item.output = *sequence.last_output;
   return false;
 }
 
-void Commit(Turn& turn, Quota& retry_room) {
-  Sequence& sequence = *turn.sequence;
+void Commit(PendingEntry& item, Quota& retry_room) {
+  Sequence& sequence = *item.sequence;
   ++sequence.last_step;
   sequence.last_output.reset();
   sequence.last_output_room = {};
-  if (auto room = retry_room.Take(std::ssize(turn.output)); room.ok()) {
+  if (auto room = retry_room.Take(std::ssize(item.output)); room.ok()) {
     sequence.last_output_room = *std::move(room);
-    sequence.last_output = turn.output;
+    sequence.last_output = item.output;
   }
 }
 
@@ -141,29 +141,29 @@ absl::StatusOr<v1::StepResponse> RunStep(Session& session,
   KVTIDE_RETURN_IF_ERROR(CheckAtMost("the number of entries",
                                      request.entries_size(), kMaxEntries));
   const Region region = session.region();
-  std::vector<Turn> turns(request.entries_size());
+  std::vector<PendingEntry> items(request.entries_size());
   std::map<uint64_t, int> entries;  // Locks are taken in this order.
   int64_t output_bytes = 0;
   for (int i = 0; i < request.entries_size(); ++i) {
     const v1::StepRequest::Entry& entry = request.entries(i);
-    turns[i].status = Prepare(session, entry, region, output_bytes, turns[i]);
-    if (turns[i].status.ok() && !entries.emplace(entry.sequence(), i).second) {
-      turns[i].status =
+    items[i].status = Prepare(session, entry, region, output_bytes, items[i]);
+    if (items[i].status.ok() && !entries.emplace(entry.sequence(), i).second) {
+      items[i].status =
           Invalid("sequence ", entry.sequence(), " is in the batch twice");
     }
   }
 
   std::vector<std::unique_lock<std::mutex>> locks;
-  std::vector<Turn*> fresh;
+  std::vector<PendingEntry*> fresh;
   std::vector<AttendRequest> batch;
   for (const auto& [id, i] : entries) {
-    locks.emplace_back(turns[i].sequence->turn);
+    locks.emplace_back(items[i].sequence->mutex);
     const absl::StatusOr<bool> is_new =
-        IsNew(request.entries(i).step(), turns[i]);
-    turns[i].status = is_new.status();
+        IsNew(request.entries(i).step(), items[i]);
+    items[i].status = is_new.status();
     if (!is_new.value_or(false)) continue;
-    fresh.push_back(&turns[i]);
-    batch.push_back(turns[i].request);
+    fresh.push_back(&items[i]);
+    batch.push_back(items[i].request);
   }
   const std::vector<absl::Status> statuses =
       session.pool().Attend(request.layer(), batch);
@@ -174,17 +174,17 @@ absl::StatusOr<v1::StepResponse> RunStep(Session& session,
   locks.clear();
 
   v1::StepResponse response;
-  for (Turn& turn : turns) {
+  for (PendingEntry& item : items) {
     v1::StepResponse::Result& result = *response.add_results();
-    metrics.CountRefusal(turn.status);
-    if (!turn.status.ok()) {
-      result.set_code(turn.status.raw_code());
-      result.set_message(std::string(turn.status.message()));
-    } else if (turn.shared_output != nullptr) {
-      std::ranges::copy(turn.output,
-                        reinterpret_cast<char*>(turn.shared_output));
+    metrics.CountRefusal(item.status);
+    if (!item.status.ok()) {
+      result.set_code(item.status.raw_code());
+      result.set_message(std::string(item.status.message()));
+    } else if (item.shared_output != nullptr) {
+      std::ranges::copy(item.output,
+                        reinterpret_cast<char*>(item.shared_output));
     } else {
-      result.set_output(std::move(turn.output));
+      result.set_output(std::move(item.output));
     }
   }
   return response;

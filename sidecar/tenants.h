@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "sidecar/shelf.h"
+#include "sidecar/snapshot_store.h"
 
 namespace kvtide::server {
 

@@ -17,7 +17,7 @@ namespace kvtide::replay {
 
 struct ReplayCommand {
   std::vector<std::string> traces;
-  Question question;  // Less its path and digest.
+  VerdictSettings settings;  // Less its path and digest.
   // Its policies are those to show beside the candidate.
   ReplayOptions options;
   std::string kernels;

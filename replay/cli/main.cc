@@ -95,11 +95,11 @@ void Define(CLI::App& app, ReplayCommand& command) {
   app.add_option("trace", command.traces, "safetensors files")->required();
   AddList(app, "--budget", command.options.budgets,
           "sizes, or shares of the trace's 16-bit cache (default: 10%)");
-  app.add_option("--policy", command.question.candidate,
+  app.add_option("--policy", command.settings.candidate,
                  "the candidate to judge against evict (default: adaptive)");
   AddList(app, "--compare", command.options.policies,
           "policies to show beside it (default: adaptive,qevict,recent)");
-  app.add_option("--max-error", command.question.max_error,
+  app.add_option("--max-error", command.settings.max_error,
                  "abstain if its output error is over this")
       ->check(CheckError);
   app.add_option_function<std::string>(
@@ -107,7 +107,7 @@ void Define(CLI::App& app, ReplayCommand& command) {
          "exit with 1 unless every verdict is this")
       ->check(CLI::IsMember({"integrate"}));
   app.add_option(
-         "--device", command.question.device,
+         "--device", command.settings.device,
          "where to run and observe latency: cpu (the default), cuda or cuda:N")
       ->transform([](const auto& name) { return absl::AsciiStrToLower(name); });
   app.add_option("--prompt-tokens", command.prompt_tokens,
@@ -117,7 +117,7 @@ void Define(CLI::App& app, ReplayCommand& command) {
   app.add_option("--chunk", command.options.chunk,
                  "prompt tokens a call (default: 128)")
       ->transform(AtLeast(1));
-  app.add_option("--seed", command.question.seed,
+  app.add_option("--seed", command.settings.seed,
                  "for the bootstrap (default: 0)")
       ->transform(AtLeast(0));
   app.add_flag("--json", command.json,

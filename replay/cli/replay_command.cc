@@ -67,11 +67,11 @@ absl::Status Check(const ReplayCommand& command) {
 
 // A pool on the device asked for; or on the CPU, with the reason noted.
 absl::StatusOr<Pool> OpenPool(ReplayCommand& command) {
-  PoolOptions options = {command.question.device, command.options.threads};
+  PoolOptions options = {command.settings.device, command.options.threads};
   if (const auto probe = Pool::Create(options);
       !probe.ok() && options.device != "cpu") {
     const absl::string_view why = probe.status().message();
-    command.question.unobservable =
+    command.settings.unobservable =
         std::string(why.substr(0, why.rfind("; use")));
     options.device = "cpu";
   }
@@ -90,9 +90,9 @@ absl::StatusOr<std::vector<v1::Report>> ReplayFile(const ReplayCommand& command,
                                                    const std::string& path,
                                                    Outputs& outputs) {
   KVTIDE_ASSIGN_OR_RETURN(const OpenFile file, Open(path));
-  Question question = command.question;
-  question.path = path;
-  question.sha256 = file.mapping.Sha256();
+  VerdictSettings settings = command.settings;
+  settings.path = path;
+  settings.sha256 = file.mapping.Sha256();
   ReplayOptions options = command.options;
   std::vector<v1::Report> reports;
   absl::StatusOr<Trace> trace = ReadTrace(file.contents);
@@ -100,7 +100,7 @@ absl::StatusOr<std::vector<v1::Report>> ReplayFile(const ReplayCommand& command,
     if (command.contract_path) return trace.status();
     std::cerr << "kvtide: " << About(path, trace.status()).message() << '\n';
     for (const std::string& budget : options.budgets) {
-      reports.push_back(Unsupported(question, options, budget, trace.status()));
+      reports.push_back(Unsupported(settings, options, budget, trace.status()));
     }
     outputs.page.Add(reports);
     return reports;
@@ -120,13 +120,13 @@ absl::StatusOr<std::vector<v1::Report>> ReplayFile(const ReplayCommand& command,
   KVTIDE_ASSIGN_OR_RETURN(const Replayed replayed,
                           Replay(*trace, options, pool));
   for (const BudgetRun& run : replayed.budgets) {
-    reports.push_back(Judge(question, options, *trace, replayed, run));
+    reports.push_back(Judge(settings, options, *trace, replayed, run));
   }
   if (command.html_path) outputs.page.Add(reports, *trace, replayed);
   if (command.contract_path) {
     KVTIDE_ASSIGN_OR_RETURN(
         const v1::ContractRequest request,
-        EmitContract(question, *trace, replayed, command.command_line));
+        EmitContract(settings, *trace, replayed, command.command_line));
     outputs.contract = ToJson(request, JsonStyle::kOneLine);
   }
   return reports;
@@ -135,7 +135,7 @@ absl::StatusOr<std::vector<v1::Report>> ReplayFile(const ReplayCommand& command,
 }  // namespace
 
 absl::StatusOr<int> Run(ReplayCommand command) {
-  command.options.policies.push_back(command.question.candidate);
+  command.options.policies.push_back(command.settings.candidate);
   if (command.contract_path) command.options.policies.emplace_back("qevict");
   KVTIDE_RETURN_IF_ERROR(Check(command));
   KVTIDE_ASSIGN_OR_RETURN(const Pool pool, OpenPool(command));

@@ -98,11 +98,11 @@ void AddEvents(const LayerView& view, v1::ContractRequest& request) {
 absl::StatusOr<double> TimeRecovery(const PolicyRun& run,
                                     const std::vector<ExactHead>& heads) {
   constexpr size_t kSamples = 9;
-  const Cache& cache = run.arm.cache();
+  const Cache& cache = run.runner.cache();
   std::vector<double> times;
   for (const auto& head : heads) {
     KVTIDE_ASSIGN_OR_RETURN(const TierMap map,
-                            run.arm.Map(head.layer, head.kv_head));
+                            run.runner.Map(head.layer, head.kv_head));
     for (int64_t w = 0; w < map.older_windows && times.size() < kSamples; ++w) {
       if (map.windows[w].tier != Tier::kWarm) continue;
       KVTIDE_ASSIGN_OR_RETURN(Cache copy, cache.Fork());
@@ -121,10 +121,9 @@ absl::StatusOr<double> TimeRecovery(const PolicyRun& run,
 
 }  // namespace
 
-absl::StatusOr<v1::ContractRequest> EmitContract(const Question& question,
-                                                 const Trace& trace,
-                                                 const Replayed& replayed,
-                                                 const std::string& command) {
+absl::StatusOr<v1::ContractRequest> EmitContract(
+    const VerdictSettings& settings, const Trace& trace,
+    const Replayed& replayed, const std::string& command) {
   const BudgetRun& run = replayed.budgets.front();
   const PolicyRun* qevict = run.Find("qevict");
   if (qevict == nullptr || replayed.exact.front().block_mass.empty()) {
@@ -141,7 +140,7 @@ absl::StatusOr<v1::ContractRequest> EmitContract(const Question& question,
     head += layer.options.kv_heads;
   }
   v1::ContractProvenance& pins = *request.mutable_provenance();
-  pins.set_artifact_id("sha256:" + question.sha256);
+  pins.set_artifact_id("sha256:" + settings.sha256);
   pins.set_artifact_version(absl::StrCat("budget ", run.budget, ", position ",
                                          qevict->heads.front().before.tokens));
   pins.set_artifact_sha256(DigestOfTrace(request));
@@ -150,7 +149,7 @@ absl::StatusOr<v1::ContractRequest> EmitContract(const Question& question,
   pins.set_recipe_source(kRecipeSource);
   pins.set_runtime_id(kRuntimeId);
   pins.set_runtime_version("kvtide-" KVTIDE_VERSION "-" + replayed.kernels);
-  if (question.unobservable) return request;
+  if (settings.unobservable) return request;
 
   KVTIDE_ASSIGN_OR_RETURN(const MappedFile self,
                           MappedFile::Open("/proc/self/exe"));
@@ -164,8 +163,8 @@ absl::StatusOr<v1::ContractRequest> EmitContract(const Question& question,
   runtime.set_captured_at(
       absl::FormatTime(absl::RFC3339_sec, absl::Now(), absl::UTCTimeZone()));
   runtime.set_runtime_artifact_sha256(self.Sha256());
-  runtime.set_ordinary_latency_ns(Quantile(ordinary.arm.step_ns(), 0.5));
-  runtime.set_qevict_latency_ns(Quantile(qevict->arm.step_ns(), 0.5));
+  runtime.set_ordinary_latency_ns(Quantile(ordinary.runner.step_ns(), 0.5));
+  runtime.set_qevict_latency_ns(Quantile(qevict->runner.step_ns(), 0.5));
   runtime.set_recovery_latency_ns(recovery_ns);
   return request;
 }

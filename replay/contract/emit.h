@@ -14,10 +14,9 @@ namespace kvtide::replay {
 // A request that describes qevict and ordinary eviction as the last full block
 // of a replay began. If the device can be observed, it pins the latencies to
 // this machine, this executable and `command`.
-absl::StatusOr<v1::ContractRequest> EmitContract(const Question& question,
-                                                 const Trace& trace,
-                                                 const Replayed& replayed,
-                                                 const std::string& command);
+absl::StatusOr<v1::ContractRequest> EmitContract(
+    const VerdictSettings& settings, const Trace& trace,
+    const Replayed& replayed, const std::string& command);
 
 }  // namespace kvtide::replay
 

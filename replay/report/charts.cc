@@ -181,7 +181,7 @@ std::string DrawTiers(const Trace& trace, const PolicyRun& run) {
     }
     row += heads;
   }
-  return Figure(run.arm.policy(),
+  return Figure(run.runner.policy(),
                 {0, static_cast<double>(tokens), kLeft, kRight}, "position",
                 plot);
 }

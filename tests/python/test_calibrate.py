@@ -10,7 +10,7 @@ import torch
 import kvtide
 from helpers import TESTDATA, contents, tiny_model, tokens
 from kvtide._calibrate import gradients
-from kvtide._calibrate.survey import choose_types, reversed_types
+from kvtide._calibrate.measurements import choose_types, reversed_types
 from kvtide._eval.passages import plant
 from kvtide.hf import TideCache
 from kvtide.hf._probe import probe

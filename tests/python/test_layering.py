@@ -51,7 +51,7 @@ def may_include(path, header):
         ("cachemgr/cache.cc", "sidecar/store.h"),
         ("cachemgr/cache.cc", "kvtide/v1/verdict.pb.h"),
         ("sidecar/step.cc", "cachemgr/internal/sequence.h"),
-        ("replay/arm.cc", "cachemgr/internal/layout.h"),
+        ("replay/cache_runner.cc", "cachemgr/internal/layout.h"),
         ("python/bindings/module.cc", "replay/trace.h"),
     ],
 )

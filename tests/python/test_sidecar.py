@@ -206,9 +206,9 @@ def test_shared_memory_must_be_sealed_and_allocated(serve):  # Pitfall 32.
     client = server.connect()
 
     def attach(file):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox:
-            mailbox.connect(f"{server.folder}/s.fd")
-            socket.send_fds(mailbox, [b"t" * 16], [file, file, file])
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.connect(f"{server.folder}/s.fd")
+            socket.send_fds(sender, [b"t" * 16], [file, file, file])
         request = pb.Ticket(session=client._connection.session, ticket=b"t" * 16)
         client._connection.call("AttachMemory", request)
 

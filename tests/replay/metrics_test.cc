@@ -91,15 +91,15 @@ TEST(EpisodesTest, ARecallIsARescue) {
   EXPECT_EQ(episodes.rescued(), 1);
 }
 
-TEST(WarmRefugesTest, CountsOnlyTokensThatOrdinaryEvictionDeleted) {
+TEST(WarmOnlyTokensTest, CountsOnlyTokensThatOrdinaryEvictionDeleted) {
   // Ours are [5, 9), [9, 13) and [13, 17). It has deleted 7, 8, 11, 12, 13, 14.
-  const WarmRefuges refuges(Map("wwh", 5, 4), Map("hchcch"));
+  const WarmOnlyTokens warm_only(Map("wwh", 5, 4), Map("hchcch"));
   std::vector<float> weights(17);
   weights[5] = weights[13] = 0.4F;
   weights[7] = weights[11] = 0.02F;
-  EXPECT_THAT(refuges.Hits(weights), IsEmpty());
+  EXPECT_THAT(warm_only.Hits(weights), IsEmpty());
   weights[12] = 0.011F;
-  EXPECT_THAT(refuges.Hits(weights), ElementsAre(1));
+  EXPECT_THAT(warm_only.Hits(weights), ElementsAre(1));
 }
 
 TEST(StatisticsTest, QuantilesInterpolate) {

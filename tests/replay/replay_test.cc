@@ -110,9 +110,9 @@ class GaussianReplayTest : public testing::Test {
     trace_ = file_.Read().value();
   }
 
-  v1::Report ReportOn(const Question& question = {}) {
+  v1::Report ReportOn(const VerdictSettings& settings = {}) {
     const Replayed replayed = Replay(trace_, options_, pool_).value();
-    return Judge(question, options_, trace_, replayed, replayed.budgets[0]);
+    return Judge(settings, options_, trace_, replayed, replayed.budgets[0]);
   }
 
   TraceFile file_;
@@ -122,7 +122,7 @@ class GaussianReplayTest : public testing::Test {
                             .budgets = {"30%"}};
 };
 
-TEST_F(GaussianReplayTest, ThreadsAndOtherArmsChangeNoMetric) {
+TEST_F(GaussianReplayTest, ThreadsAndOtherCachesChangeNoMetric) {
   options_.threads = 1;
   const v1::Report alone = ReportOn();
   options_.threads = 3;

@@ -8,7 +8,7 @@ import pytest
 
 import kvtide
 from engines import HANDBOOK, MODEL, Serve
-from kvtide.vllm._shelf import key_for
+from kvtide.vllm._snapshot_store import key_for
 from manual import blocks
 from sidecar import Server, until
 

@@ -22,7 +22,7 @@ from kvtide._profile import LayerProfile, Profile
 from kvtide._text import read_text
 
 if TYPE_CHECKING:
-    from kvtide._calibrate.survey import Doubles
+    from kvtide._calibrate.measurements import Doubles
     from kvtide._eval.tally import Result
     from kvtide.hf._runner import Runner
 
@@ -103,7 +103,7 @@ def _check(
     arguments: argparse.Namespace,
 ) -> list["Result"]:
     from kvtide._eval.study import Arm, compare
-    from kvtide._eval.trial import Protocol
+    from kvtide._eval.trial import Schedule
     from kvtide.hf import TideCache
 
     tokens = len(passages[0].context)
@@ -121,7 +121,7 @@ def _check(
         for name, size, options in settings
     ]
     with progress("checking", (len(arms) + 1) * len(passages) * tokens) as advance:
-        return compare(runner, arms, passages, Protocol(arguments.chunk, _SCORED, 32, 0), advance)
+        return compare(runner, arms, passages, Schedule(arguments.chunk, _SCORED, 32, 0), advance)
 
 
 def _layer_rows(kl: "Doubles", profile: Profile) -> list[dict[str, Any]]:
@@ -175,7 +175,7 @@ def run(arguments: argparse.Namespace) -> None:
     check_early(arguments.budget, Options())
 
     from kvtide.hf import TideCache  # isort: skip  # First, as it says what to install.
-    from kvtide._calibrate.survey import choose_types, head_weights, reversed_types, survey
+    from kvtide._calibrate.measurements import choose_types, head_weights, measure, reversed_types
     from kvtide.hf._hooks import AttendingLayer
     from kvtide.hf._probe import identity, probe
     from kvtide.hf._runner import Runner
@@ -195,7 +195,7 @@ def run(arguments: argparse.Namespace) -> None:
     numbers = [n for n, layer in enumerate(stock.layers) if isinstance(layer, AttendingLayer)]
     passages, held_out = _passages(runner, texts, arguments)
     with progress("calibrating", len(passages)) as advance:
-        found = survey(runner.model, shapes, passages, types, arguments.seed, advance)
+        found = measure(runner.model, shapes, passages, types, arguments.seed, advance)
 
     kl = found.kl.sum(3).mean(0)
     chosen = choose_types(kl, sizes, arguments.bits * bytes_for_bit)

@@ -20,7 +20,7 @@ from kvtide._text import read_text
 
 if TYPE_CHECKING:
     from kvtide._eval.study import Arm
-    from kvtide._eval.trial import Protocol
+    from kvtide._eval.trial import Schedule
     from kvtide.hf._runner import Runner
 
 NAME = "eval"
@@ -118,18 +118,18 @@ def _run_turns(
     runner: "Runner",
     sides: Sequence["Arm"],
     passage: Passage,
-    protocol: "Protocol",
+    schedule: "Schedule",
     arguments: argparse.Namespace,
 ) -> dict[str, Any]:
     from kvtide._eval.turns import converse
 
-    if len(passage.context) // arguments.turns < protocol.scored + 1:
+    if len(passage.context) // arguments.turns < schedule.scored + 1:
         raise ValueError(
-            f"{arguments.turns} turns of {protocol.scored} decoded tokens do not fit in "
+            f"{arguments.turns} turns of {schedule.scored} decoded tokens do not fit in "
             f"{len(passage.context)} tokens; lower --turns or --scored"
         )
     with progress("conversing", arguments.turns) as advance:
-        conversation = converse(runner, sides, passage, arguments.turns, protocol, advance)
+        conversation = converse(runner, sides, passage, arguments.turns, schedule, advance)
     if not arguments.json:
         print_conversation([arm.policy for arm in sides], conversation)
     return {"arms": [arm.policy for arm in sides], **dataclasses.asdict(conversation)}
@@ -139,18 +139,18 @@ def _run_passages(
     runner: "Runner",
     rows: Sequence["Arm"],
     passages: Sequence[Passage],
-    protocol: "Protocol",
+    schedule: "Schedule",
     arguments: argparse.Namespace,
 ) -> dict[str, Any]:
     from kvtide._eval.study import compare
 
     tokens = len(passages[0].context)
     with progress("evaluating", (len(rows) + 1) * len(passages) * tokens) as advance:
-        results = compare(runner, rows, passages, protocol, advance)
+        results = compare(runner, rows, passages, schedule, advance)
     title = f"{arguments.model}, {len(passages)} passages of {tokens:,} tokens"
     if not arguments.json:
         print(title + "\n")
-        print_results(results, protocol.free_tokens)
+        print_results(results, schedule.free_tokens)
     if arguments.plot:
         from kvtide._eval import plot
 
@@ -170,7 +170,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from kvtide.hf import TideCache  # isort: skip  # First, as it says what to install.
     from kvtide._eval.study import Arm
-    from kvtide._eval.trial import Protocol
+    from kvtide._eval.trial import Schedule
     from kvtide.hf._runner import Runner
 
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
@@ -180,11 +180,11 @@ def run(arguments: argparse.Namespace) -> None:
         Arm(name, budget, TideCache(runner.model, budget or AMPLE, **options | sized))
         for name, budget, options in settings
     ]
-    protocol = Protocol(arguments.chunk, arguments.scored, arguments.step, arguments.free_tokens)
+    schedule = Schedule(arguments.chunk, arguments.scored, arguments.step, arguments.free_tokens)
     if arguments.turns:
-        report = _run_turns(runner, rows, passages[0], protocol, arguments)
+        report = _run_turns(runner, rows, passages[0], schedule, arguments)
     else:
-        report = _run_passages(runner, rows, passages, protocol, arguments)
+        report = _run_passages(runner, rows, passages, schedule, arguments)
     if arguments.json:
         print_json(
             {
@@ -193,7 +193,7 @@ def run(arguments: argparse.Namespace) -> None:
                 "tokens": len(passages[0].context),
                 "passages": len(passages),
                 "seed": arguments.seed,
-                **dataclasses.asdict(protocol),
+                **dataclasses.asdict(schedule),
                 **report,
             }
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from kvtide._eval.passages import Passage
 from kvtide._eval.tally import Result, Tally
-from kvtide._eval.trial import Protocol, play
+from kvtide._eval.trial import Schedule, play
 from kvtide.hf import TideCache
 from kvtide.hf._runner import Runner
 
@@ -23,16 +23,16 @@ def compare(
     runner: Runner,
     arms: Sequence[Arm],
     passages: Sequence[Passage],
-    protocol: Protocol,
+    schedule: Schedule,
     advance: Callable[[int], None],
 ) -> list[Result]:
     """The stock cache's result, then each arm's."""
     stock = Tally("stock", "")
     tallies = [Tally(arm.policy, arm.budget, arm.cache.stats().budget_bytes) for arm in arms]
     for passage in passages:
-        reference = play(runner, runner.stock_cache(), passage, protocol, None, advance)
+        reference = play(runner, runner.stock_cache(), passage, schedule, None, advance)
         stock.add(reference, reference)
         for arm, tally in zip(arms, tallies, strict=True):
-            tally.add(play(runner, arm.cache, passage, protocol, reference, advance), reference)
+            tally.add(play(runner, arm.cache, passage, schedule, reference, advance), reference)
             arm.cache.reset()
     return [tally.result() for tally in (stock, *tallies)]

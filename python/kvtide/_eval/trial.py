@@ -14,7 +14,7 @@ from kvtide.hf._runner import Runner, stock_bytes
 
 
 @dataclasses.dataclass(frozen=True)
-class Protocol:
+class Schedule:
     """How a passage is fed: in `chunk`s, then its last `scored` tokens and questions in `step`s."""
 
     chunk: int
@@ -83,19 +83,19 @@ def play(
     runner: Runner,
     cache: Any,
     passage: Passage,
-    protocol: Protocol,
+    schedule: Schedule,
     reference: Trial | None,
     advance: Callable[[int], None],
 ) -> Trial:
     """`advance` is told of the context's tokens as they are read."""
-    runner.read(cache, passage.context[: -protocol.scored], protocol.chunk, advance)
+    runner.read(cache, passage.context[: -schedule.scored], schedule.chunk, advance)
     before = _stats(cache)
-    logits = _logits(runner, cache, passage.context[-protocol.scored :], protocol.step)
+    logits = _logits(runner, cache, passage.context[-schedule.scored :], schedule.step)
     after = _stats(cache)
     dense_bytes = stock_bytes(cache)
-    free_run = _free_run(runner, copy.deepcopy(cache), logits[-1], protocol.free_tokens, reference)
-    recalled = recall(runner, cache, passage, protocol.step)
-    advance(protocol.scored)
+    free_run = _free_run(runner, copy.deepcopy(cache), logits[-1], schedule.free_tokens, reference)
+    recalled = recall(runner, cache, passage, schedule.step)
+    advance(schedule.scored)
     return Trial(
         logits.log_softmax(-1),
         recalled,

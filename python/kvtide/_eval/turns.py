@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kvtide._eval.passages import Passage
 from kvtide._eval.study import Arm
 from kvtide._eval.tally import divergence
-from kvtide._eval.trial import Protocol, recall
+from kvtide._eval.trial import Schedule, recall
 from kvtide.hf._runner import Runner
 
 TIE = "tie"
@@ -88,19 +88,19 @@ def converse(
     arms: Sequence[Arm],
     passage: Passage,
     turns: int,
-    protocol: Protocol,
+    schedule: Schedule,
     advance: Callable[[int], None],
 ) -> Conversation:
     """Each turn reads its part of the passage, and decodes the last `scored` tokens singly."""
     stock = runner.stock_cache()
     rows, replies = [], []
     for part in np.array_split(passage.context, turns):
-        message, reply = part[: -protocol.scored].tolist(), part[-protocol.scored :].tolist()
+        message, reply = part[: -schedule.scored].tolist(), part[-schedule.scored :].tolist()
         for cache in (stock, *(arm.cache for arm in arms)):
-            runner.read(cache, message, protocol.chunk, lambda _: None)
+            runner.read(cache, message, schedule.chunk, lambda _: None)
         replies.append(_reply(runner, stock, arms, reply))
         rows.append(_compare(arms, replies[-1]))
         advance(1)
     overall = _compare(arms, np.concatenate(replies))
-    recalled = [sum(recall(runner, arm.cache, passage, protocol.step)) for arm in arms]
+    recalled = [sum(recall(runner, arm.cache, passage, schedule.step)) for arm in arms]
     return Conversation(rows, overall, recalled, len(passage.answers))

@@ -97,12 +97,12 @@ class Connection:
         """Sends a descriptor, and gives its Ticket. If that fails, the ticket's call says why."""
         ticket = os.urandom(16)
         with (
-            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as mailbox,
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
             contextlib.suppress(ConnectionError, FileNotFoundError),
         ):
-            mailbox.settimeout(self.timeout)
-            mailbox.connect(f"{socket_path(self.address)}.fd")
-            socket.send_fds(mailbox, [ticket], [descriptor])
+            sender.settimeout(self.timeout)
+            sender.connect(f"{socket_path(self.address)}.fd")
+            socket.send_fds(sender, [ticket], [descriptor])
         return pb.Ticket(session=self.session, ticket=ticket)
 
     def release_abandoned(self) -> None:

@@ -16,7 +16,7 @@ FORMAT_VERSION = "1"
 _SETTINGS = ("scale", "soft_cap", "sliding_window", "sink_logits", "rope_frequencies")
 
 
-class _Tap(AttendingLayer):
+class _RecordingLayer(AttendingLayer):
     """Copies what passes through a layer into tensors of [tokens, heads, dim]."""
 
     def __init__(self, inner: AttendingLayer, tokens: int, dtype: torch.dtype) -> None:
@@ -70,14 +70,18 @@ def record(
             f"--layers has {absent[0]}, but the model's layers with a KV cache are "
             + ", ".join(map(str, numbers))
         )
-    taps = {n: _Tap(cache.layers[n], len(tokens), dtype) for n in wanted or numbers}
-    for number, tap in taps.items():
-        cache.layers[number] = tap
+    recorders = {n: _RecordingLayer(cache.layers[n], len(tokens), dtype) for n in wanted or numbers}
+    for number, recorder in recorders.items():
+        cache.layers[number] = recorder
     runner.read(cache, tokens, chunk, advance)
 
-    tensors = {f"layers.{n}.{name}": x for n, tap in taps.items() for name, x in tap.parts.items()}
+    tensors = {
+        f"layers.{n}.{name}": x
+        for n, recorder in recorders.items()
+        for name, x in recorder.parts.items()
+    }
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise ValueError(f"{name} overflows {dtype}; set --trace-dtype to bfloat16 or float32")
     metadata = {"format_version": FORMAT_VERSION, "model_id": identity(runner.model)}
-    return tensors, metadata | _settings({n: shapes[n] for n in taps})
+    return tensors, metadata | _settings({n: shapes[n] for n in recorders})

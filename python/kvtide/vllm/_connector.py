@@ -20,7 +20,7 @@ from vllm.v1.request import RequestStatus
 from kvtide import _core
 from kvtide.vllm._requests import Requests
 from kvtide.vllm._settings import check_config, read_settings
-from kvtide.vllm._shelf import Parked, Shelf, key_for, note_for
+from kvtide.vllm._snapshot_store import Parked, SnapshotStore, key_for, note_for
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 _logger = init_logger("vllm.kvtide")
@@ -37,7 +37,7 @@ class _Resume(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Orders(KVConnectorMetadata):
+class _Transfers(KVConnectorMetadata):
     """By request."""
 
     parks: dict[str, _Park] = dataclasses.field(default_factory=dict)
@@ -58,12 +58,12 @@ class Connector(KVConnectorBase_V1):
         settings = read_settings()
         check_config(vllm_config, settings)
         vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
-        self._shelf = Shelf(str(settings.server))
+        self._store = SnapshotStore(str(settings.server))
         self._ranks = vllm_config.parallel_config.tensor_parallel_size
         # The scheduler's, by request. A search becomes None once it has been used.
         self._searches: dict[str, Future[Parked | None] | None] = {}
         self._parking: dict[str, str] = {}
-        self._orders = _Orders()
+        self._transfers = _Transfers()
         # A worker's.
         self._uploads: dict[str, Future[None]] = {}
         self._results = KVConnectorTransferResults()
@@ -73,7 +73,7 @@ class Connector(KVConnectorBase_V1):
         return False
 
     def shutdown(self) -> None:
-        self._shelf.close()
+        self._store.close()
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -85,7 +85,7 @@ class Connector(KVConnectorBase_V1):
         if request.request_id not in self._searches:
             if key in self._parking.values():
                 return None, False
-            search = self._shelf.find(key, self._ranks, list(request.all_token_ids))
+            search = self._store.find(key, self._ranks, list(request.all_token_ids))
             self._searches[request.request_id] = search
         if (pending := self._searches[request.request_id]) is not None and not pending.done():
             return None, False
@@ -98,38 +98,38 @@ class Connector(KVConnectorBase_V1):
         self._searches[request.request_id] = None
         if num_external_tokens > 0 and (parked := search.result()) is not None:
             resume = _Resume(blocks.get_block_ids()[0], parked.snapshots)
-            self._orders.resumes[request.request_id] = resume
+            self._transfers.resumes[request.request_id] = resume
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, None]:
         """True keeps the blocks until the workers have parked what is in them."""
         self._searches.pop(request.request_id, None)
         if (key := _key(request)) is None or request.status not in _COMPLETED:
             return False, None
-        self._orders.parks[request.request_id] = _Park(key, list(request.all_token_ids))
+        self._transfers.parks[request.request_id] = _Park(key, list(request.all_token_ids))
         self._parking[request.request_id] = key
         return True, None
 
-    def build_connector_meta(self, scheduler_output: Any) -> _Orders:
-        orders, self._orders = self._orders, _Orders()
-        return orders
+    def build_connector_meta(self, scheduler_output: Any) -> _Transfers:
+        transfers, self._transfers = self._transfers, _Transfers()
+        return transfers
 
     def update_connector_output(self, connector_output: Any) -> None:
         for request_id in connector_output.finished_sending or ():
             self._parking.pop(request_id, None)
 
-    def park(self, orders: _Orders, requests: Requests) -> None:
-        for request_id, (key, tokens) in orders.parks.items():
+    def park(self, transfers: _Transfers, requests: Requests) -> None:
+        for request_id, (key, tokens) in transfers.parks.items():
             if request_id not in requests:  # It was preempted as it finished.
                 self._results.finished_sending.add(request_id)
                 continue
             cache = requests.cache(request_id)
             snapshot = _core.save(cache, note_for(tokens[: cache.tokens_seen()]))
-            self._uploads[request_id] = self._shelf.put(
+            self._uploads[request_id] = self._store.put(
                 key, get_tensor_model_parallel_rank(), snapshot
             )
 
-    def resume(self, orders: _Orders, requests: Requests) -> None:
-        for request_id, (blocks, snapshots) in orders.resumes.items():
+    def resume(self, transfers: _Transfers, requests: Requests) -> None:
+        for request_id, (blocks, snapshots) in transfers.resumes.items():
             self._results.finished_recving.add(request_id)
             requests.start(request_id, blocks)
             try:

@@ -1,5 +1,5 @@
-#ifndef KVTIDE_REPLAY_ARM_H_
-#define KVTIDE_REPLAY_ARM_H_
+#ifndef KVTIDE_REPLAY_CACHE_RUNNER_H_
+#define KVTIDE_REPLAY_CACHE_RUNNER_H_
 
 #include <cstdint>
 #include <span>
@@ -16,10 +16,10 @@
 namespace kvtide::replay {
 
 // A cache being played a trace, with its time and its memory watched.
-class Arm {
+class CacheRunner {
  public:
   // `cache` is new, and has the layers of `trace`, which must outlive this.
-  Arm(Cache cache, const Trace& trace);
+  CacheRunner(Cache cache, const Trace& trace);
 
   const Cache& cache() const { return cache_; }
   const std::string& policy() const { return cache_.options().policy; }
@@ -54,4 +54,4 @@ class Arm {
 
 }  // namespace kvtide::replay
 
-#endif  // KVTIDE_REPLAY_ARM_H_
+#endif  // KVTIDE_REPLAY_CACHE_RUNNER_H_

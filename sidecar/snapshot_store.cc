@@ -1,4 +1,4 @@
-#include "sidecar/shelf.h"
+#include "sidecar/snapshot_store.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -31,7 +31,7 @@ absl::Status NoStore() {
 
 }  // namespace
 
-absl::Status Shelf::CheckName(const std::string& name) const {
+absl::Status SnapshotStore::CheckName(const std::string& name) const {
   if (!has_store()) return NoStore();
   if (!name.empty() && name.size() <= kMaxNameBytes) return absl::OkStatus();
   return absl::InvalidArgumentError(
@@ -39,8 +39,8 @@ absl::Status Shelf::CheckName(const std::string& name) const {
                    kMaxNameBytes));
 }
 
-absl::Status Shelf::Put(const Tenant& tenant, const std::string& name,
-                        absl::string_view snapshot) {
+absl::Status SnapshotStore::Put(const Tenant& tenant, const std::string& name,
+                                absl::string_view snapshot) {
   KVTIDE_RETURN_IF_ERROR(CheckName(name));
   const std::string key = KeyOf(tenant, name);
   const int64_t bytes = std::ssize(snapshot);
@@ -59,20 +59,22 @@ absl::Status Shelf::Put(const Tenant& tenant, const std::string& name,
   return store_->Put(key, snapshot);
 }
 
-absl::StatusOr<std::string> Shelf::Get(const Tenant& tenant,
-                                       const std::string& name) {
+absl::StatusOr<std::string> SnapshotStore::Get(const Tenant& tenant,
+                                               const std::string& name) {
   KVTIDE_RETURN_IF_ERROR(CheckName(name));
   absl::StatusOr<std::string> snapshot = store_->Get(KeyOf(tenant, name));
   KVTIDE_RETURN_IF_ERROR(Named(name, snapshot.status()));
   return snapshot;
 }
 
-absl::Status Shelf::Delete(const Tenant& tenant, const std::string& name) {
+absl::Status SnapshotStore::Delete(const Tenant& tenant,
+                                   const std::string& name) {
   KVTIDE_RETURN_IF_ERROR(CheckName(name));
   return Named(name, store_->Delete(KeyOf(tenant, name)));
 }
 
-absl::StatusOr<std::vector<Store::Entry>> Shelf::List(const Tenant& tenant) {
+absl::StatusOr<std::vector<Store::Entry>> SnapshotStore::List(
+    const Tenant& tenant) {
   if (!has_store()) return NoStore();
   KVTIDE_ASSIGN_OR_RETURN(auto entries, store_->List());
   const std::string prefix = KeyOf(tenant, "");

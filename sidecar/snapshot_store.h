@@ -1,5 +1,5 @@
-#ifndef KVTIDE_SIDECAR_SHELF_H_
-#define KVTIDE_SIDECAR_SHELF_H_
+#ifndef KVTIDE_SIDECAR_SNAPSHOT_STORE_H_
+#define KVTIDE_SIDECAR_SNAPSHOT_STORE_H_
 
 #include <atomic>
 #include <cstdint>
@@ -18,10 +18,10 @@ namespace kvtide::server {
 using Tenant = std::string;
 
 // The tenants' snapshots by name, under one cap. Thread-safe.
-class Shelf {
+class SnapshotStore {
  public:
   // `store` may be null, and every call then fails.
-  Shelf(std::unique_ptr<Store> store, int64_t cap_bytes)
+  SnapshotStore(std::unique_ptr<Store> store, int64_t cap_bytes)
       : store_(std::move(store)), cap_bytes_(cap_bytes) {}
 
   bool has_store() const { return store_ != nullptr; }
@@ -46,4 +46,4 @@ class Shelf {
 
 }  // namespace kvtide::server
 
-#endif  // KVTIDE_SIDECAR_SHELF_H_
+#endif  // KVTIDE_SIDECAR_SNAPSHOT_STORE_H_

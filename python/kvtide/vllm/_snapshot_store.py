@@ -30,7 +30,7 @@ def note_for(tokens: Sequence[int]) -> bytes:
     return json.dumps({"tokens": list(tokens)}).encode()
 
 
-class Shelf:
+class SnapshotStore:
     def __init__(self, address: str) -> None:
         self._address = address
         self._threads = concurrent.futures.ThreadPoolExecutor(4, "kvtide")

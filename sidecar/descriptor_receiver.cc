@@ -1,4 +1,4 @@
-#include "sidecar/mailbox.h"
+#include "sidecar/descriptor_receiver.h"
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -17,18 +17,18 @@ namespace kvtide::server {
 namespace {
 
 constexpr size_t kTicketBytes = 16;
-constexpr size_t kMostLetters = 2 * kMaxSessions;
-constexpr std::chrono::seconds kLetterLife(5);
+constexpr size_t kMostUnclaimed = 2 * kMaxSessions;
+constexpr std::chrono::seconds kTimeToClaim(5);
 
 std::string LastError() { return std::generic_category().message(errno); }
 
 }  // namespace
 
-Mailbox::~Mailbox() {
+DescriptorReceiver::~DescriptorReceiver() {
   for (const std::string& path : paths_) unlink(path.c_str());
 }
 
-absl::Status Mailbox::Listen(const std::string& path) {
+absl::Status DescriptorReceiver::Listen(const std::string& path) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof(address.sun_path)) {
     return absl::InvalidArgumentError(
@@ -50,7 +50,7 @@ absl::Status Mailbox::Listen(const std::string& path) {
   return absl::OkStatus();
 }
 
-bool Mailbox::Receive(const Descriptor& socket) {
+bool DescriptorReceiver::Receive(const Descriptor& socket) {
   std::array<char, kTicketBytes + 1> ticket{};
   iovec text = {ticket.data(), ticket.size()};
   // The kernel closes the descriptors that do not fit, which is all but one.
@@ -65,28 +65,29 @@ bool Mailbox::Receive(const Descriptor& socket) {
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return true;
   int number = -1;
   std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
-  Letter letter = {Descriptor(number), std::chrono::steady_clock::now()};
-  if (size == kTicketBytes && letters_.size() < kMostLetters) {
-    letters_[{ticket.data(), kTicketBytes}] = std::move(letter);
+  Unclaimed entry = {Descriptor(number), std::chrono::steady_clock::now()};
+  if (size == kTicketBytes && unclaimed_.size() < kMostUnclaimed) {
+    unclaimed_[{ticket.data(), kTicketBytes}] = std::move(entry);
   }
   return true;
 }
 
-void Mailbox::Tend() {
+void DescriptorReceiver::Poll() {
   const std::lock_guard lock(mutex_);
-  const auto oldest = std::chrono::steady_clock::now() - kLetterLife;
-  std::erase_if(letters_,
-                [&](const auto& l) { return l.second.came < oldest; });
+  const auto oldest = std::chrono::steady_clock::now() - kTimeToClaim;
+  std::erase_if(unclaimed_,
+                [&](const auto& l) { return l.second.received_at < oldest; });
   for (const Descriptor& socket : sockets_) {
-    for (size_t n = 0; n < 2 * kMostLetters && Receive(socket);) ++n;
+    for (size_t n = 0; n < 2 * kMostUnclaimed && Receive(socket);) ++n;
   }
 }
 
-absl::StatusOr<Descriptor> Mailbox::Claim(const std::string& ticket) {
-  Tend();
+absl::StatusOr<Descriptor> DescriptorReceiver::Claim(
+    const std::string& ticket) {
+  Poll();
   const std::lock_guard lock(mutex_);
-  auto letter = letters_.extract(ticket);
-  if (!letter.empty()) return std::move(letter.mapped().file);
+  auto entry = unclaimed_.extract(ticket);
+  if (!entry.empty()) return std::move(entry.mapped().file);
   return absl::FailedPreconditionError(
       "no descriptor has come with that ticket; that needs a Unix "
       "socket on the same host");

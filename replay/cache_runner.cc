@@ -1,4 +1,4 @@
-#include "replay/arm.h"
+#include "replay/cache_runner.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -20,11 +20,11 @@ int64_t OutputFloats(const TraceLayer& layer) {
 }
 
 // Room on the pool's device for the next tokens of some layers.
-class Stage {
+class StagingBuffer {
  public:
-  static absl::StatusOr<Stage> Create(Cache& cache,
-                                      std::span<const TraceLayer> layers,
-                                      int64_t position, int64_t tokens) {
+  static absl::StatusOr<StagingBuffer> Create(
+      Cache& cache, std::span<const TraceLayer> layers, int64_t position,
+      int64_t tokens) {
     int64_t bytes = 0;
     for (const TraceLayer& layer : layers) {
       // As if all were floats, and with room to align each of the four.
@@ -34,18 +34,18 @@ class Stage {
                     layer.values.token_stride + OutputFloats(layer));
     }
     KVTIDE_ASSIGN_OR_RETURN(Buffer buffer, Buffer::Create(cache.pool(), bytes));
-    Stage stage(std::move(buffer));
+    StagingBuffer staging(std::move(buffer));
     for (const auto& [number, shape, queries, keys, values] : layers) {
-      stage.requests_.push_back(
+      staging.requests_.push_back(
           {&cache,
-           stage.Put(queries.SliceTokens(position, tokens)),
-           {stage.Put(keys.SliceTokens(position, tokens)),
-            stage.Put(values.SliceTokens(position, tokens))},
+           staging.Put(queries.SliceTokens(position, tokens)),
+           {staging.Put(keys.SliceTokens(position, tokens)),
+            staging.Put(values.SliceTokens(position, tokens))},
            MutableTokens::Dense(
-               stage.Take(tokens * shape.query_heads * shape.value_dim * 4),
+               staging.Take(tokens * shape.query_heads * shape.value_dim * 4),
                DType::kF32, tokens, shape.query_heads, shape.value_dim)});
     }
-    return stage;
+    return staging;
   }
 
   // `nth` counts the staged layers, and `layer` the cache's.
@@ -62,7 +62,7 @@ class Stage {
  private:
   static constexpr int64_t kAlignment = 64;
 
-  explicit Stage(Buffer buffer) : buffer_(std::move(buffer)) {}
+  explicit StagingBuffer(Buffer buffer) : buffer_(std::move(buffer)) {}
 
   std::byte* Take(int64_t bytes) {
     const int64_t lines = (bytes + kAlignment - 1) / kAlignment;
@@ -83,7 +83,7 @@ class Stage {
 
 }  // namespace
 
-Arm::Arm(Cache cache, const Trace& trace)
+CacheRunner::CacheRunner(Cache cache, const Trace& trace)
     : cache_(std::move(cache)), trace_(&trace) {
   const int64_t steps = std::min<int64_t>(kBlockSteps, trace.tokens);
   for (const TraceLayer& layer : trace.layers) {
@@ -91,7 +91,7 @@ Arm::Arm(Cache cache, const Trace& trace)
   }
 }
 
-void Arm::Advance(int64_t tokens) {
+void CacheRunner::Advance(int64_t tokens) {
   position_ += tokens;
   stats_ = cache_.stats();
   peak_hot_bytes_ = std::max(peak_hot_bytes_, stats_.hot_bytes);
@@ -100,43 +100,46 @@ void Arm::Advance(int64_t tokens) {
   peak_backing_bytes_ = std::max(peak_backing_bytes_, stats_.backing_bytes);
 }
 
-absl::Status Arm::Read(int64_t tokens) {
+absl::Status CacheRunner::Read(int64_t tokens) {
   for (int l = 0; l < std::ssize(trace_->layers); ++l) {
     KVTIDE_ASSIGN_OR_RETURN(
-        const Stage stage,
-        Stage::Create(cache_, {&trace_->layers[l], 1}, position_, tokens));
-    KVTIDE_RETURN_IF_ERROR(stage.Attend(0, l));
+        const StagingBuffer staging,
+        StagingBuffer::Create(cache_, {&trace_->layers[l], 1}, position_,
+                              tokens));
+    KVTIDE_RETURN_IF_ERROR(staging.Attend(0, l));
   }
   Advance(tokens);
   return absl::OkStatus();
 }
 
-absl::Status Arm::Decode(int step) {
+absl::Status CacheRunner::Decode(int step) {
   const auto layers = static_cast<int>(trace_->layers.size());
-  KVTIDE_ASSIGN_OR_RETURN(const Stage stage,
-                          Stage::Create(cache_, trace_->layers, position_, 1));
+  KVTIDE_ASSIGN_OR_RETURN(
+      const StagingBuffer staging,
+      StagingBuffer::Create(cache_, trace_->layers, position_, 1));
   KVTIDE_RETURN_IF_ERROR(cache_.pool().Synchronize());
   const Stopwatch watch;
-  for (int l = 0; l < layers; ++l) KVTIDE_RETURN_IF_ERROR(stage.Attend(l, l));
+  for (int l = 0; l < layers; ++l) KVTIDE_RETURN_IF_ERROR(staging.Attend(l, l));
   KVTIDE_RETURN_IF_ERROR(cache_.pool().Synchronize());
   step_ns_.push_back(watch.ns());
   for (int l = 0; l < layers; ++l) {
     const int64_t floats = OutputFloats(trace_->layers[l]);
-    KVTIDE_RETURN_IF_ERROR(stage.ReadOutput(
+    KVTIDE_RETURN_IF_ERROR(staging.ReadOutput(
         l, std::span(outputs_[l]).subspan(step * floats, floats)));
   }
   Advance(1);
   return absl::OkStatus();
 }
 
-std::span<const float> Arm::Output(int layer, int step, int query_head) const {
+std::span<const float> CacheRunner::Output(int layer, int step,
+                                           int query_head) const {
   const LayerOptions& shape = trace_->layers[layer].options;
   return std::span(outputs_[layer])
       .subspan((step * shape.query_heads + query_head) * shape.value_dim,
                shape.value_dim);
 }
 
-absl::StatusOr<TierMap> Arm::Map(int layer, int kv_head) const {
+absl::StatusOr<TierMap> CacheRunner::Map(int layer, int kv_head) const {
   TierMap map = {.tokens = position_,
                  .sink_tokens = cache_.options().sink_tokens.value_or(0),
                  .window_tokens = cache_.window_tokens()};
@@ -156,7 +159,7 @@ absl::StatusOr<TierMap> Arm::Map(int layer, int kv_head) const {
   return map;
 }
 
-void Arm::Report(v1::PolicyMetrics& metrics) const {
+void CacheRunner::Report(v1::PolicyMetrics& metrics) const {
   metrics.set_peak_bytes(stats_.peak_bytes);
   metrics.set_peak_hot_bytes(peak_hot_bytes_);
   metrics.set_peak_warm_bytes(peak_warm_bytes_);

@@ -24,7 +24,7 @@ _WEIGHT_RANGE = (1e-3, 1e3)
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class Measurements:
     """What calibration measured.
 
     Attributes:
@@ -49,14 +49,14 @@ def _variances(found: Sensitivity, kv_type: str) -> list[float]:
     ]
 
 
-def survey(
+def measure(
     model: Any,
     shapes: Sequence[Layer],
     passages: Sequence[Passage],
     types: Sequence[str],
     seed: int,
     advance: Callable[[int], None],
-) -> Survey:
+) -> Measurements:
     generator = torch.Generator().manual_seed(seed)
     kl, sums, samples = [], [], []
     for passage in passages:
@@ -72,7 +72,7 @@ def survey(
     if not np.isfinite(kl).all():
         raise ValueError("the model's gradient overflows; use --dtype float32")
     values = torch.cat(samples)
-    return Survey(
+    return Measurements(
         np.array(kl),
         [np.sum(layer, axis=0) for layer in zip(*sums, strict=True)],
         fit_nvm4_levels(values.flatten().tolist(), values.shape[1]),

@@ -1,7 +1,7 @@
 // The descriptors that clients send; see Ticket in sidecar.proto.
 
-#ifndef KVTIDE_SIDECAR_MAILBOX_H_
-#define KVTIDE_SIDECAR_MAILBOX_H_
+#ifndef KVTIDE_SIDECAR_DESCRIPTOR_RECEIVER_H_
+#define KVTIDE_SIDECAR_DESCRIPTOR_RECEIVER_H_
 
 #include <chrono>
 #include <map>
@@ -17,21 +17,21 @@ namespace kvtide::server {
 
 // Where descriptors wait for the call that claims them. Thread-safe, and
 // nothing in it blocks.
-class Mailbox {
+class DescriptorReceiver {
  public:
-  ~Mailbox();
+  ~DescriptorReceiver();
 
   // Binds a datagram socket, in place of any stale one. Call it before sharing.
   absl::Status Listen(const std::string& path);
 
   absl::StatusOr<Descriptor> Claim(const std::string& ticket);
   // Takes in what has come, and closes what nobody has claimed in time.
-  void Tend();
+  void Poll();
 
  private:
-  struct Letter {
+  struct Unclaimed {
     Descriptor file;
-    std::chrono::steady_clock::time_point came;
+    std::chrono::steady_clock::time_point received_at;
   };
 
   bool Receive(const Descriptor& socket);
@@ -39,9 +39,9 @@ class Mailbox {
   std::vector<std::string> paths_;
   std::vector<Descriptor> sockets_;
   std::mutex mutex_;
-  std::map<std::string, Letter> letters_;  // By ticket.
+  std::map<std::string, Unclaimed> unclaimed_;  // By ticket.
 };
 
 }  // namespace kvtide::server
 
-#endif  // KVTIDE_SIDECAR_MAILBOX_H_
+#endif  // KVTIDE_SIDECAR_DESCRIPTOR_RECEIVER_H_
