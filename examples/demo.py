@@ -6,14 +6,20 @@ copy of that cache.
 
 import argparse
 import copy
+import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
-from kvtide._cli.display import print_table, progress
-from kvtide._core import format_bytes
-from kvtide._text import read_text
+import torch
+import transformers
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+from rich.text import Text
+
 from kvtide.hf import TideCache
-from kvtide.hf._runner import Runner, stock_bytes
 
 DOCUMENT = Path(__file__).with_name("handbook.txt")
 # Each question, the words that its answer is made to begin with, and what must follow.
@@ -28,12 +34,67 @@ QUESTIONS = [
     ("Where do people go in a fire?", "The assembly point in a fire is", "lighthouse"),
 ]
 ANSWER_TOKENS = 6
+CHUNK_TOKENS = 128
 
 
-def ask(runner: Runner, cache: Any, context: list[int], question: str, opening: str) -> str:
-    tokens = context + runner.encode(question) + runner.chat_frame()[1] + runner.encode(opening)
-    answer = runner.decode(runner.answer(copy.deepcopy(cache), tokens, ANSWER_TOKENS))
-    return " ".join(answer.partition(".")[0].split())
+def encode(tokenizer: Any, *texts: str) -> list[int]:
+    return [token for text in texts for token in tokenizer.encode(text, add_special_tokens=False)]
+
+
+def chat_frame(tokenizer: Any) -> list[str]:
+    """The text that goes before a user's message, and the text that goes after it."""
+    if not tokenizer.chat_template:
+        return [tokenizer.bos_token or "", ""]
+    chat = [{"role": "user", "content": "<message>"}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    return text.split("<message>")
+
+
+@torch.no_grad()
+def read(model: Any, cache: Any, tokens: list[int], label: str) -> None:
+    chunks = torch.tensor([tokens]).split(CHUNK_TOKENS, dim=1)
+    for chunk in track(chunks, label, console=Console(stderr=True)):
+        model(input_ids=chunk, past_key_values=cache, use_cache=True, logits_to_keep=1)
+
+
+def answer(model: Any, tokenizer: Any, cache: Any, tokens: list[int]) -> str:
+    """Continues `tokens`, whose start the cache has read. The cache itself stays as it is."""
+    ids = torch.tensor([tokens])
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        past_key_values=copy.deepcopy(cache),
+        max_new_tokens=ANSWER_TOKENS,
+        do_sample=False,
+    )
+    text = tokenizer.decode(output[0, len(tokens) :], skip_special_tokens=True)
+    return " ".join(text.partition(".")[0].split())
+
+
+def kv_bytes(cache: Any) -> int:
+    """A TideCache's peak, or what the full cache's keys and values would take at 16 bits."""
+    if isinstance(cache, TideCache):
+        return cache.stats().peak_bytes
+    tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    return sum(2 * tensor.numel() for tensor in tensors if tensor is not None)
+
+
+def print_table(caches: dict[str, Any], answers: dict[str, list[str]]) -> None:
+    table = Table("", *caches, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    right = dict.fromkeys(caches, 0)
+    for row, (question, _, expected) in enumerate(QUESTIONS):
+        cells = []
+        for name in caches:
+            found = expected in answers[name][row]
+            right[name] += found
+            cells.append(Text(f"{'+' if found else '-'} {answers[name][row]}"))
+        table.add_row(question, *cells)
+    table.add_row()
+    table.add_row("right (+)", *(f"{count} of {len(QUESTIONS)}" for count in right.values()))
+    table.add_row("KV memory", *(f"{kv_bytes(cache) / 2**20:.2f} MiB" for cache in caches.values()))
+    Console(width=None if sys.stdout.isatty() else 160).print(table)
 
 
 def main() -> None:
@@ -41,10 +102,17 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--budget", default="10%")
     arguments = parser.parse_args()
-    runner = Runner.load(arguments.model)
-    context = runner.chat_frame()[0] + runner.encode(read_text(DOCUMENT) + "\n")
-    caches = {"full cache": runner.stock_cache()} | {
-        policy: TideCache(runner.model, arguments.budget, max_tokens=len(context), policy=policy)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # It is the keyword that every supported transformers takes.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    before, after = chat_frame(tokenizer)
+    context = encode(tokenizer, before, DOCUMENT.read_text() + "\n")
+    caches = {"full cache": transformers.DynamicCache(config=model.config)} | {
+        policy: TideCache(model, arguments.budget, max_tokens=len(context), policy=policy)
         for policy in ("qevict", "adaptive")
     }
     print(
@@ -53,20 +121,15 @@ def main() -> None:
         flush=True,
     )
 
-    columns = []
+    prompts = [context + encode(tokenizer, asked, after, start) for asked, start, _ in QUESTIONS]
+    answers = {}
     for name, cache in caches.items():
-        with progress(name, len(context) + 100 * len(QUESTIONS)) as advance:
-            runner.read(cache, context, 128, advance)
-            cells, right = [], 0
-            for question, opening, expected in QUESTIONS:
-                answer = ask(runner, cache, context, question, opening)
-                right += expected in answer
-                cells.append(f"{'+' if expected in answer else '-'} {answer}")
-                advance(100)
-        size = cache.stats().peak_bytes if isinstance(cache, TideCache) else stock_bytes(cache)
-        columns.append([*cells, "", f"{right} of {len(QUESTIONS)}", format_bytes(size)])
-    labels = [question for question, _, _ in QUESTIONS] + ["", "right (+)", "KV memory"]
-    print_table(["", *caches], zip(labels, *columns, strict=True), left=4)
+        read(model, cache, context, f"{name} reads")
+        answers[name] = [
+            answer(model, tokenizer, cache, prompt)
+            for prompt in track(prompts, f"{name} answers", console=Console(stderr=True))
+        ]
+    print_table(caches, answers)
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def test_padded_beams_go_through_the_sidecar(serve):
     assert torch.equal(*(generate(model, cache, ids, 20, num_beams=2) for cache in caches))
     with pytest.raises(ValueError, match="single row"):
         caches[0].park("name")
-    caches[0].sequences[0]._client.close()
+    caches[0].sequences[0]._session.close()
 
 
 def test_a_trained_model_goes_on_alike_after_a_kill_and_on_a_replica(serve, handbook, tmp_path):

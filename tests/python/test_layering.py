@@ -1,6 +1,8 @@
 """The layering that docs/development.md describes."""
 
 import ast
+import graphlib
+import importlib.util
 import re
 
 import pytest
@@ -89,3 +91,69 @@ def test_imports_keep_to_their_layers(module):
     }
     assert importers
     assert importers <= MAY_IMPORT[module]
+
+
+def every_import(source, package=None):
+    """Dotted names, from anywhere in the source: `from a import b` gives "a.b"."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def import_cycle(root):
+    """Some modules under `root` that import each other in a ring, or None."""
+    paths = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in [*root.rglob("*.py"), *root.rglob("*.pyi")]
+    }
+    assert paths
+    graph = {}
+    for module, path in paths.items():
+        names = every_import(path.read_text(), ".".join(path.parent.relative_to(root).parts))
+        graph[module] = {name if name in paths else name.rpartition(".")[0] for name in names}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return set(error.args[1])
+    return None
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import p.a",
+        "from p import a",
+        "from p import A",
+        "from .a import A",
+        "def f():\n    from p.a import A",
+        "if TYPE_CHECKING:\n    from p.a import A",
+    ],
+)
+def test_a_circular_import_is_noticed(source, tmp_path):
+    (tmp_path / "p").mkdir()
+    (tmp_path / "p" / "__init__.py").write_text("from p.a import A")
+    (tmp_path / "p" / "a.py").write_text("from p import b")
+    (tmp_path / "p" / "b.py").write_text("")
+    assert import_cycle(tmp_path) is None
+    (tmp_path / "p" / "b.py").write_text(source)
+    assert import_cycle(tmp_path) >= {"p.a", "p.b"}
+
+
+def test_no_import_is_circular():
+    assert import_cycle(ROOT / "python") is None
+
+
+def test_examples_import_only_the_public_api():
+    listed = re.findall(r"^kvtide[\w.]+", (ROOT / "docs" / "surface.md").read_text(), re.MULTILINE)
+    public = {*listed, *(name.rpartition(".")[0] for name in listed)}
+    used = {
+        name
+        for path in (ROOT / "examples").rglob("*.py")
+        for name in every_import(path.read_text())
+        if name.partition(".")[0] == "kvtide"
+    }
+    assert used
+    assert used <= public

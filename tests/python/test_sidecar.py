@@ -157,14 +157,14 @@ def test_the_client_retries_on_a_new_stream(serve, transport):
             return grpc.StatusCode.UNAVAILABLE
 
     class LosesTheReply:
-        stream = client._steps._stream
+        stream = client._session.steps._stream
         close = stream.close
 
         def exchange(self, request):
             self.stream.exchange(request)
             raise Lost
 
-    client._steps._stream = LosesTheReply()
+    client._session.steps._stream = LosesTheReply()
     np.testing.assert_array_equal(feed(cache, 3), feed(local, 3))
     assert cache.stats().tokens_seen == 8
 
@@ -247,7 +247,7 @@ def test_a_client_that_scribbles_during_steps_harms_nobody(serve):
 
     def scribble():
         while not done.wait(0.0002):
-            client._steps._region[100_000:101_000] = b"\xff" * 1000
+            client._session.steps._region[100_000:101_000] = b"\xff" * 1000
 
     with ThreadPoolExecutor() as pool:
         pool.submit(scribble)

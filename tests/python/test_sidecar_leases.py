@@ -87,13 +87,14 @@ def test_a_paused_client_is_told_and_can_resume(serve, tmp_path):  # Pitfall 28.
 def test_decoding_goes_on_while_a_large_client_is_reaped(serve, tmp_path):  # Pitfall 28.
     with valkey(tmp_path) as (store, url):
         server = serve("--lease", "1s", "--store", url)
-        large, other = server.connect(), server.connect().create(**SHAPE)
+        large, small = server.connect(), server.connect()
+        other = small.create(**SHAPE)
         caches = [large.create(**SHAPE | {"budget": "64MiB", "sliding_window": 4096})]
         feed(caches[0], 4096)
         caches += [caches[0].fork() for _ in range(7)]
         store.send_signal(signal.SIGSTOP)  # The reaping cannot end until it goes on.
         stop_renewing(large)
-        until(lambda: len(other._client.sequences()) == 1)
+        until(lambda: len(small.sequences()) == 1)
         for seed in range(50):
             feed(other, 1, seed)
         assert "parked" not in server.log

@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import threading
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,8 +11,9 @@ from kvtide._options import Layer
 from kvtide._profile import read_profile
 from kvtide._reports import Stats
 from kvtide.client._connection import Connection, default_address, socket_path
-from kvtide.client._protocol import fields, pb
-from kvtide.client._remote import RemoteCache
+from kvtide.client._protocol import fields, layer_message, pb
+from kvtide.client._remote import RemoteCache, resume_cache
+from kvtide.client._session import Session
 from kvtide.client._steps import Steps
 
 _PIECE_BYTES = 1 << 20
@@ -27,16 +26,6 @@ class ParkedSnapshot:
     expires_in_ms: int
 
 
-def _layer_message(layer: Any) -> Any:
-    names = pb.LayerOptions.DESCRIPTOR.fields_by_name
-    return pb.LayerOptions(**{name: getattr(layer, name) for name in names})
-
-
-def _close(steps: Steps, connection: Connection) -> None:
-    steps.close()
-    connection.close()
-
-
 class Client:
     """A session, whose lease a thread renews. `connect` makes it. Thread-safe.
 
@@ -46,9 +35,7 @@ class Client:
 
     def __init__(self, connection: Connection, steps: Steps) -> None:
         self._connection = connection
-        self._steps = steps
-        self._stepping = threading.Lock()
-        self._close = weakref.finalize(self, _close, steps, connection)
+        self._session = Session(connection, steps)
 
     def create(
         self, layers: int | Sequence[Layer], *, budget: str | int, **options: Any
@@ -59,28 +46,20 @@ class Client:
         profile = options.pop("profile", None)
         native = _options.translate(layers, budget, options)[0]
         values = {n: getattr(native, n) for n in pb.CacheOptions.DESCRIPTOR.fields_by_name}
-        values["layers"] = list(map(_layer_message, native.layers))
+        values["layers"] = list(map(layer_message, native.layers))
         if profile is not None:
             values["profile"] = dataclasses.asdict(read_profile(profile))
             for layer in values["profile"]["layers"]:
                 del layer["number"]
         self._connection.release_abandoned()
         request = pb.CreateRequest(session=self._connection.session, options=values)
-        return RemoteCache(self, self._connection.call("Create", request))
+        return RemoteCache(self._session, self._connection.call("Create", request))
 
     def resume(
         self, name: str, *, model_id: str | None = None, layers: Sequence[Layer] = ()
     ) -> RemoteCache:
         """A new sequence from a snapshot, whose `model_id` and `layers` must be any given."""
-        self._connection.release_abandoned()
-        request = pb.ResumeRequest(
-            session=self._connection.session,
-            name=name,
-            model_id=model_id,
-            layers=list(map(_layer_message, _options.native_layers(layers))),
-        )
-        response = self._connection.call("Resume", request)
-        return RemoteCache(self, response.sequence, response.note)
+        return resume_cache(self._session, name, model_id=model_id, layers=layers)
 
     def snapshots(self) -> list[ParkedSnapshot]:
         listed = self._connection.call("ListSnapshots", pb.Nothing()).snapshots
@@ -111,7 +90,7 @@ class Client:
         return fields(self._connection.call("GetServerInfo", pb.Nothing()))
 
     def close(self) -> None:
-        self._close()
+        self._session.close()
 
     def __enter__(self) -> "Client":
         return self

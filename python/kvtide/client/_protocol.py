@@ -73,6 +73,11 @@ def stubs(channel: grpc.Channel) -> dict[str, Any]:
     }
 
 
+def layer_message(layer: Any) -> Any:
+    names = pb.LayerOptions.DESCRIPTOR.fields_by_name
+    return pb.LayerOptions(**{name: getattr(layer, name) for name in names})
+
+
 def fields(message: Any) -> dict[str, Any]:
     """A flat message as a dictionary, zeros included."""
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

@@ -3,18 +3,16 @@
 import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kvtide._arrays import output_for, readable
-from kvtide._options import check_layer
+from kvtide._options import Layer, check_layer, native_layers
 from kvtide._reports import KeptRows, Stats, TierSpan
-from kvtide.client._protocol import LostError, fields, pb
+from kvtide.client._protocol import LostError, fields, layer_message, pb
+from kvtide.client._session import Session
 from kvtide.client._steps import Entry
-
-if TYPE_CHECKING:
-    from kvtide.client._client import Client
 
 
 class RemoteCache:
@@ -27,19 +25,19 @@ class RemoteCache:
 
     device = "cpu"
 
-    def __init__(self, client: "Client", info: Any, note: bytes = b"") -> None:
+    def __init__(self, session: Session, info: Any, note: bytes = b"") -> None:
         self.note = note
         self.rescue_name = str(info.rescue_name)
-        self._client = client
+        self._session = session
         self._handle = info.handle
         self._layers = info.options.layers
         self._last_step: int | None = info.last_step  # None if a reply was lost for good.
-        abandoned = client._connection.abandoned
+        abandoned = session.connection.abandoned
         self._abandon = weakref.finalize(self, abandoned.append, info.handle.sequence)
 
     @property
     def kernels(self) -> str:
-        return self._client._connection.kernels
+        return self._session.connection.kernels
 
     def attend(self, layer: int, q: Any, k: Any, v: Any, *, out: Any = None) -> Any:
         """If this raises ConnectionError, `stats` tells whether the tokens were stored."""
@@ -55,8 +53,8 @@ class RemoteCache:
         self._call("Pin", pb.PinRequest(handle=self._handle, start=start, end=end))
 
     def fork(self) -> "RemoteCache":
-        self._client._connection.release_abandoned()
-        return RemoteCache(self._client, self._call("Fork", self._handle), self.note)
+        self._session.connection.release_abandoned()
+        return RemoteCache(self._session, self._call("Fork", self._handle), self.note)
 
     def reset(self) -> None:
         self._call("Reset", self._handle)
@@ -98,11 +96,11 @@ class RemoteCache:
 
     def _attend_batch(self, layer: int, requests: Sequence[tuple[Any, ...]]) -> None:
         """Each request is (cache, q, k, v, output). Raises the first failure."""
-        with self._client._stepping, self._telling_loss():
+        with self._session.steps_lock, self._telling_loss():
             entries = [Entry(c._handle.sequence, c._next_step(), xs) for c, *xs in requests]
             for cache, *_ in requests:
                 cache._last_step = None
-            errors = self._client._steps.run(layer, entries)
+            errors = self._session.steps.run(layer, entries)
             for (cache, *_), entry, error in zip(requests, entries, errors, strict=True):
                 cache._last_step = entry.step if error is None else None
         for error in filter(None, errors):
@@ -110,7 +108,7 @@ class RemoteCache:
 
     def _next_step(self) -> int:
         if self._last_step is None:
-            self._last_step = self._client._connection.call("GetSequence", self._handle).last_step
+            self._last_step = self._session.connection.call("GetSequence", self._handle).last_step
         return self._last_step + 1
 
     def _each_head(self, call: str, layer: int) -> list[Any]:
@@ -122,7 +120,7 @@ class RemoteCache:
 
     def _call(self, name: str, request: Any) -> Any:
         with self._telling_loss():
-            return self._client._connection.call(name, request)
+            return self._session.connection.call(name, request)
 
     @contextlib.contextmanager
     def _telling_loss(self) -> Iterator[None]:
@@ -133,3 +131,18 @@ class RemoteCache:
                 f"{error}; unless the server was killed or has no store, connect again and "
                 f"resume {self.rescue_name!r}"
             ) from None
+
+
+def resume_cache(
+    session: Session, name: str, *, model_id: str | None, layers: Sequence[Layer]
+) -> RemoteCache:
+    """As `Client.resume`."""
+    session.connection.release_abandoned()
+    request = pb.ResumeRequest(
+        session=session.connection.session,
+        name=name,
+        model_id=model_id,
+        layers=list(map(layer_message, native_layers(layers))),
+    )
+    response = session.connection.call("Resume", request)
+    return RemoteCache(session, response.sequence, response.note)

@@ -127,9 +127,10 @@ class TideCache(transformers.Cache):
 
     def resume(self, name: str) -> bytes:
         """As `load`, from the server's store."""
-        from kvtide.client import RemoteCache
+        from kvtide.client._remote import RemoteCache, resume_cache
 
-        return self._become(self._check_kind(RemoteCache)._client.resume(name, **self._expected))
+        session = self._check_kind(RemoteCache)._session
+        return self._become(resume_cache(session, name, **self._expected))
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last `-tokens_to_remove` tokens; it reaches back about `recent_tokens`."""
