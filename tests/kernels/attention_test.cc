@@ -46,8 +46,7 @@ INSTANTIATE_TEST_SUITE_P(Isas, AttentionTest,
                          ::testing::ValuesIn(SupportedIsas()),
                          [](const auto& info) { return info.param->name; });
 
-// Pitfall 14.
-TEST_P(AttentionTest, EveryFormatAtEveryHeadSize) {
+TEST_P(AttentionTest, MatchesDenseInEveryFormatAtEveryHeadSize) {
   for (const Format format : kAllFormats) {
     for (const int dim : {6, 64, 80, 96, 100, 128, 256}) {
       for (const int queries : {1, 53}) {
@@ -92,8 +91,7 @@ TEST_P(AttentionTest, AnyGroupOverMixedPages) {
   }
 }
 
-// Pitfalls 15, 16, 18 and 19.
-TEST_P(AttentionTest, UnequalSizesWindowsCapsAndSinks) {
+TEST_P(AttentionTest, MatchesDenseWithUnequalSizesWindowsCapsAndSinks) {
   for (const int queries : {1, 53}) {
     Check({.key_dim = 192,
            .value_dim = 128,

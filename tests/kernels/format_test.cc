@@ -90,7 +90,7 @@ TEST_P(FormatTest, RotationIsOrthogonalAndSpreadsAnOutlier) {
   }
 }
 
-// Pitfall 14. These are the errors that the adaptive policy assumes.
+// These are the errors that the adaptive policy assumes.
 TEST_P(FormatTest, TideErrorIsAsDesignedAtEveryHeadSize) {
   constexpr double kErrors[] = {0.00009, 0.0115, 0.133};
   for (const int dim : kDims) {
@@ -115,7 +115,6 @@ TEST_P(FormatTest, TideKeepsInnerProductsUnbiased) {
       1, 2e-3);
 }
 
-// Pitfall 23.
 TEST_P(FormatTest, AnOffsetInTheKeysCostsAlmostNothing) {
   for (const Format format : kTides) {
     const std::vector<float> plain = Gaussian(128);
@@ -142,7 +141,6 @@ TEST_P(FormatTest, AFurtherDemotionKeepsTheMean) {
   EXPECT_LT(RelativeError(narrow.Decode(isa()), rows), 0.12);
 }
 
-// Pitfalls 20 and 21.
 TEST_P(FormatTest, ExtremeRowsStayFinite) {
   const auto finite =
       ::testing::Truly([](float x) { return std::isfinite(x); });

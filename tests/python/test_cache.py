@@ -81,7 +81,7 @@ def test_stats_and_tiers_tell_the_same_story():
     assert sum(s.end - s.start for s in spans if s.tier == "cold") == 32 * stats.cold_windows > 0
 
 
-def test_layers_may_differ_in_shape():  # Pitfall 15.
+def test_layers_may_differ_in_shape():
     layers = [kvtide.Layer(2, 1, 192, value_dim=128), kvtide.Layer(3, 3, 20)]
     cache = kvtide.Cache(layers, budget="512KiB")
     for index, layer in enumerate(layers):
@@ -187,7 +187,7 @@ print(json.dumps({**cache.stats(), **grown, "torch": "torch" in sys.modules}))
 """
 
 
-def test_resident_memory_is_the_budget_plus_the_declared_scratch():  # Pitfall 24.
+def test_resident_memory_is_the_budget_plus_the_declared_scratch():
     run = subprocess.run([sys.executable, "-c", FRESH_PROCESS], capture_output=True, check=True)
     seen = json.loads(run.stdout)
     assert not seen["torch"]

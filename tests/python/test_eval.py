@@ -1,4 +1,4 @@
-"""The arithmetic of kvtide eval, and a short run of it on a trained model (pitfall 35)."""
+"""The arithmetic of kvtide eval, and a short run of it on a trained model."""
 
 import json
 import math

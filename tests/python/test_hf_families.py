@@ -13,7 +13,7 @@ def ample(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_match_stock_in_any_chunks(family):  # Pitfalls 8, 15, 16 and 18.
+def test_logits_match_stock_in_any_chunks(family):
     model, ids = tiny_model(family), tokens(100)
     expected = forward(model, None, ids)
     for chunk in (1, 7, 16, 17, 100):
@@ -45,7 +45,7 @@ def test_generates_under_a_tight_budget(family, policy):
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
-def test_recurrent_layers_use_no_budget(family):  # Pitfall 17.
+def test_recurrent_layers_use_no_budget(family):
     model = tiny_model(family)
     cache = TideCache(model, "100%", max_tokens=1000)
     head_dim = FAMILIES[family].get("head_dim", 16)
@@ -97,7 +97,7 @@ def test_qevict_undoes_the_models_own_rope(family):
         ("llama", {"head_dim": 320}, "head_dim is 320"),
     ],
 )
-def test_refuses_at_construction(family, settings, cause):  # Pitfall 16.
+def test_an_unsupported_model_is_refused_at_construction(family, settings, cause):
     model = tiny_model(family, **settings)
     expected = forward(model, None, tokens(5))
     with pytest.raises(ValueError, match=cause):

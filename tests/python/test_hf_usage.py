@@ -28,7 +28,7 @@ def record_positions(model):
     return seen
 
 
-def test_three_turns_feed_each_position_once(model):  # Pitfalls 1 and 5.
+def test_three_turns_feed_each_position_once(model):
     cache = tight(model)
     seen = record_positions(model)
     ids = tokens(0)
@@ -39,7 +39,7 @@ def test_three_turns_feed_each_position_once(model):  # Pitfalls 1 and 5.
     assert cache.stats().cold_windows > 0
 
 
-def test_each_padded_row_equals_its_solo_run(model):  # Pitfall 3.
+def test_each_padded_row_equals_its_solo_run(model):
     rows = [tokens(count, count) for count in (5, 37, 200)]
     ids = left_pad(rows)
 
@@ -69,7 +69,7 @@ def test_a_later_turn_may_be_padded_in_the_middle(model):
     assert [cache.stats(row).tokens_seen for row in (0, 1)] == [9 + 4 + 12 + 5 - 10, 30 + 4]
 
 
-def test_reset_leaves_no_trace(model):  # Pitfall 7.
+def test_reset_leaves_no_trace(model):
     cache = tight(model)
     runs = []
     for seed, rows in ((1, 1), (2, 3), (1, 1)):
@@ -79,7 +79,7 @@ def test_reset_leaves_no_trace(model):  # Pitfall 7.
     assert runs[0].equal(runs[2])
 
 
-def test_beams_follow_their_reordering(model):  # Pitfall 10.
+def test_beams_follow_their_reordering(model):
     cache = tight(model)
     forward(model, cache, tokens(600, rows=3), 100)
     stats = cache.stats(2)
@@ -108,7 +108,7 @@ def test_assisted_decoding_gives_the_greedy_text(model, draft):
     assert cache.stats().tokens_seen == output.shape[1] - 1
 
 
-def test_cropping_too_far_changes_nothing(model):  # Pitfall 11.
+def test_cropping_too_far_changes_nothing(model):
     cache = tight(model)
     forward(model, cache, tokens(300))
     before = contents(cache.sequences[0])
@@ -122,7 +122,7 @@ def test_cropping_too_far_changes_nothing(model):  # Pitfall 11.
 
 @pytest.mark.parametrize("count", [1, 2, 31, 32, 33])
 @pytest.mark.parametrize("policy", ["adaptive", "qevict", "evict", "recent", "fixed"])
-def test_short_prompts_are_finite(model, count, policy):  # Pitfall 13.
+def test_short_prompts_are_finite(model, count, policy):
     cache = tight(model, policy=policy, sink_tokens=0, recent_tokens=0)
     assert forward(model, cache, tokens(count)).isfinite().all()
     assert forward(model, cache, tokens(1)).isfinite().all()
@@ -139,7 +139,7 @@ def test_a_deep_copy_is_independent(model):
     assert twin.sequences[0].tiers(1)[0][1].tier == "hot"
 
 
-def test_no_queries_by_keys_mask_is_built(model):  # Pitfall 26.
+def test_no_queries_by_keys_mask_is_built(model):
     masks = []
     model.model.layers[0].register_forward_pre_hook(
         lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True

@@ -129,7 +129,7 @@ def test_bad_options_and_limits_are_named(serve):
 
 
 @pytest.mark.parametrize("transport", ["shared", "inline"])
-def test_a_64_mib_append_works_with_default_settings(serve, transport):  # Pitfall 33.
+def test_a_64_mib_append_works_with_default_settings(serve, transport):
     options = SHAPE | {"sliding_window": 2}
     remote, local = serve().connect(transport=transport).create(**options), kvtide.Cache(**options)
     arrays = rows(1 << 16)
@@ -137,7 +137,7 @@ def test_a_64_mib_append_works_with_default_settings(serve, transport):  # Pitfa
     np.testing.assert_array_equal(remote.attend(0, *arrays), local.attend(0, *arrays))
 
 
-def test_a_step_retried_after_a_lost_reply_applies_once(serve):  # Pitfall 33.
+def test_a_step_retried_after_a_lost_reply_applies_once(serve):
     client = serve().connect()
     cache = client.create(**SHAPE | {"sliding_window": 2})
     first, again = (step(client, entry(cache, 1, 1 << 16))[0] for _ in range(2))
@@ -201,7 +201,7 @@ def test_a_step_socket_takes_pieces_and_refuses_what_is_no_request(serve):
     assert (cache.stats().tokens_seen, server.holdings()) == (1, before)
 
 
-def test_shared_memory_must_be_sealed_and_allocated(serve):  # Pitfall 32.
+def test_shared_memory_must_be_sealed_and_allocated(serve):
     server = serve()
     client = server.connect()
 
@@ -227,7 +227,7 @@ def test_shared_memory_must_be_sealed_and_allocated(serve):  # Pitfall 32.
     assert server.holdings() == before
 
 
-def test_shared_memory_that_cannot_be_had_fails_at_set_up(serve):  # Pitfall 32.
+def test_shared_memory_that_cannot_be_had_fails_at_set_up(serve):
     source = f"""
 import resource, sys, kvtide.client
 resource.setrlimit({resource.RLIMIT_FSIZE}, (1 << 20, 1 << 20))
@@ -277,7 +277,7 @@ def test_threads_that_share_a_server_and_a_client_get_their_own_bits(serve, tmp_
         list(pool.map(play, range(6)))
 
 
-def test_tenants_see_only_their_own(serve, tmp_path):  # Pitfall 30.
+def test_tenants_see_only_their_own(serve, tmp_path):
     tokens = [TOKENS[0] + "ab", TOKENS[0] + "a"]
     (tmp_path / "tokens").write_text("\ufeff# Two tenants.\r\n" + "\r\n".join(tokens))
     server = serve("--token-file", tmp_path / "tokens", "--store", tmp_path / "store")

@@ -53,7 +53,7 @@ def stop_renewing(client):
     link._closed = threading.Event()
 
 
-def test_killed_clients_leave_nothing_behind(serve):  # Pitfall 27.
+def test_killed_clients_leave_nothing_behind(serve):
     server = serve("--lease", "1s", "--metrics", "127.0.0.1:0")
     feed(server.connect().create(**SHAPE), 1)
     until(lambda: server.metrics()["kvtide_sequences"] == 0)
@@ -68,7 +68,7 @@ def test_killed_clients_leave_nothing_behind(serve):  # Pitfall 27.
     assert server.metrics()['kvtide_rescues_total{outcome="dropped"}'] == 66
 
 
-def test_a_paused_client_is_told_and_can_resume(serve, tmp_path):  # Pitfall 28.
+def test_a_paused_client_is_told_and_can_resume(serve, tmp_path):
     server = serve("--lease", "1s", "--store", tmp_path)
     with script(PAUSED, server.address) as process:
         name = process.stdout.readline().strip()
@@ -84,7 +84,7 @@ def test_a_paused_client_is_told_and_can_resume(serve, tmp_path):  # Pitfall 28.
     assert contents(server.connect().resume(name)) == contents(local)
 
 
-def test_decoding_goes_on_while_a_large_client_is_reaped(serve, tmp_path):  # Pitfall 28.
+def test_decoding_goes_on_while_a_large_client_is_reaped(serve, tmp_path):
     with valkey(tmp_path) as (store, url):
         server = serve("--lease", "1s", "--store", url)
         large, small = server.connect(), server.connect()
@@ -103,7 +103,7 @@ def test_decoding_goes_on_while_a_large_client_is_reaped(serve, tmp_path):  # Pi
         other.release()
 
 
-def test_every_call_refuses_an_expired_handle(serve, tmp_path):  # Pitfall 31.
+def test_every_call_refuses_an_expired_handle(serve, tmp_path):
     server = serve("--lease", "1s", "--store", tmp_path)
     client = server.connect()
     cache = client.create(**SHAPE)
@@ -132,7 +132,7 @@ def test_every_call_refuses_an_expired_handle(serve, tmp_path):  # Pitfall 31.
     assert server.connect().resume(cache.rescue_name).stats().tokens_seen == 6
 
 
-def test_after_a_restart_an_old_handle_is_lost_and_aliases_nothing(serve, tmp_path):  # Pitfall 29.
+def test_after_a_restart_an_old_handle_is_lost_and_aliases_nothing(serve, tmp_path):
     server = serve("--store", tmp_path)
     old = server.connect().create(**SHAPE)
     feed(old, 5)
