@@ -171,7 +171,7 @@ absl::StatusOr<int> Main(std::vector<std::string> arguments) {
 }  // namespace
 }  // namespace kvtide::replay
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   absl::StatusOr<int> status;
   try {
     status = kvtide::replay::Main({argv + 1, argv + argc});

@@ -116,6 +116,7 @@ absl::Status ParseMetadata(const Json& entries, Safetensors& parsed) {
 
 absl::Status CheckTiling(const Safetensors& parsed, absl::string_view data) {
   std::vector<std::tuple<size_t, size_t, std::string>> ranges;
+  ranges.reserve(parsed.tensors.size());
   for (const auto& [name, tensor] : parsed.tensors) {
     ranges.emplace_back(tensor.data.data() - data.data(), tensor.data.size(),
                         name);
