@@ -12,6 +12,7 @@ option(KVTIDE_GPU_TOOLS "Build the checks and the benchmark for a GPU, which nee
 option(KVTIDE_PYTHON "Build the Python extension" OFF)
 option(KVTIDE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(KVTIDE_FUZZ "Link the fuzzers with libFuzzer; needs clang" OFF)
+option(KVTIDE_FAST_BUILD "Precompile headers; use ccache and mold if they are installed" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)
@@ -60,6 +61,10 @@ find_package(absl QUIET)
 if(NOT absl_FOUND)
   message(FATAL_ERROR
     "kvtide needs Abseil. On Debian or Ubuntu: apt-get install libabsl-dev")
+endif()
+
+if(KVTIDE_FAST_BUILD)
+  include(cmake/fast_build.cmake)
 endif()
 
 # What every target of the project needs.
