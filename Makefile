@@ -7,23 +7,27 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # A dependency's plugin may be missing from the release that the oldest transformers takes.
 PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
+# One worker a core, so torch needs no threads of its own.
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(PYTEST) -p xdist -n $(JOBS) --dist worksteal
 OLDEST_TRANSFORMERS := 5.17.0
 
 BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
   libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev \
   pkg-config libgrpc++-dev protobuf-compiler-grpc grpc-proto libhiredis-dev prometheus-cpp-dev
 TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev \
-  clang-format clang-tidy redis-server openssl
+  clang-format redis-server openssl
+CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_TESTS=ON
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
 GGML ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide/ggml-$(firstword $(shell cksum bench/ggml/requirements.txt))
+DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done $(GGML)/source
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-package \
-  test-fresh test-vllm fuzz lint format bench install build build-sanitize clean
+  test-fresh test-vllm fuzz lint format bench install build build-sanitize build-races clean
 .NOTPARALLEL:
 
 demo: install
@@ -34,7 +38,10 @@ demo: install
 	@$(BIN)/kvtide replay build/handbook.safetensors --budget 10% --html build/handbook.html
 	@printf '\nThe same as a page: build/handbook.html\n'
 
-test: lint test-cpp test-sanitize test-cuda test-python test-races
+# pip keeps only one core busy, so it runs beside the compiler. Each check then has the machine.
+test: $(VENV)/.dev
+	printf '%s\n' 'build build-sanitize build-races' '$(DOWNLOADS)' | xargs -P 2 -L 1 $(MAKE)
+	$(MAKE) lint test-cpp test-sanitize test-cuda test-python test-races
 
 test-cpp: build
 	$(CTEST) build/release -LE cuda
@@ -53,19 +60,20 @@ test-gpu:
 
 test-python: install $(VENV)/.dev $(VENV)/oldest/.done
 	@scripts/install-system chromium || echo "With no Chromium, the page's tests will be skipped"
-	PYTHONPATH=$(abspath $(VENV))/oldest $(PYTEST) tests/python/test_hf*.py
-	$(PYTEST)
+	PYTHONPATH=$(abspath $(VENV))/oldest $(PARALLEL_PYTEST) tests/python/test_hf*.py
+	$(PARALLEL_PYTEST)
 
-# The sidecar's tests again, against a server built with ThreadSanitizer. Debian's gRPC and Abseil
-# are not, so their own locks are invisible, and what they allocate and copy would show as races.
-# Accesses inside the C library, such as memcpy's, are therefore left out; all others are checked.
-test-races: install $(VENV)/.dev
-	cmake -B build/races -G Ninja -DKVTIDE_CUDA=OFF -DCMAKE_BUILD_TYPE=None \
-	  -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=thread'
-	cmake --build build/races -j $(JOBS) --target kvtide-server
+# Under ThreadSanitizer: the manager's threaded tests, with every access checked; then the sidecar's.
+# Debian's gRPC and Abseil are not built with it, so their own locks are invisible, and what they
+# allocate and copy would show as races. For the server alone, accesses inside the C library, such
+# as memcpy's, are therefore left out.
+test-races: build-races install
+	seq 0 $$(($(JOBS) - 1)) | TSAN_OPTIONS=halt_on_error=1 GTEST_TOTAL_SHARDS=$(JOBS) \
+	  xargs -P $(JOBS) -I % env GTEST_SHARD_INDEX=% \
+	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*:Pool.*'
 	KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
-	  $(PYTEST) tests/python/test_sidecar*.py
+	  $(PARALLEL_PYTEST) tests/python/test_sidecar*.py
 
 test-package: $(VENV)/.dev
 	@scripts/install-system git ccache
@@ -94,19 +102,23 @@ fuzz: $(VENV)/.dev
 	    -artifact_prefix=testdata/fuzz/$$reader/ build/fuzz/$$reader testdata/fuzz/$$reader; \
 	done
 
-lint: build $(GGML)/source
+# clang-tidy cannot read GCC's precompiled headers. Without them it also finds a missing #include.
+lint: build install $(GGML)/source
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --quiet .
 	$(BIN)/mypy
-	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 clang-tidy -p build/release --quiet
+	mkdir -p build/tidy
+	sed 's/ -Winvalid-pch -include [^ ]*//' build/release/compile_commands.json \
+	  > build/tidy/compile_commands.json
+	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/tidy --quiet
 
 format: $(VENV)/.dev
 	clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 
-bench: build $(GGML)/source $(VENV)/quanto/.done
+bench: build install $(GGML)/source $(VENV)/quanto/.done
 	cmake -S bench/ggml -B $(GGML)/build -G Ninja -DGGML_SOURCE=$(GGML)/source
 	cmake --build $(GGML)/build -j $(JOBS)
 	cmake --build build/release -j $(JOBS) --target kvtide_bench
@@ -119,17 +131,24 @@ bench: build $(GGML)/source $(VENV)/quanto/.done
 # The package, editable, with its extension built in build/release.
 install: $(VENV)/.tools
 	@echo "Building kvtide, and installing it with torch and transformers into $(VENV)"
-	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation -Cbuild-dir=build/release -e '.[hf,client]'
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation -Cbuild-dir=build/release \
+	  -Ccmake.define.KVTIDE_FAST_BUILD=ON -e '.[hf,client]'
 
-# The tests and the benchmarks, beside it.
-build: $(VENV)/.dev install
-	cmake -B build/release -DKVTIDE_TESTS=ON -DKVTIDE_BENCH=ON -DKVTIDE_GGML=$(GGML)
+# The same, with the tests and the benchmarks. It leaves `install` nothing to compile.
+build: $(VENV)/.dev
+	$(CONFIGURE) -B build/release -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+	  -DKVTIDE_BENCH=ON -DKVTIDE_GGML=$(GGML)
 	cmake --build build/release -j $(JOBS)
 
 build-sanitize: $(VENV)/.dev
-	cmake -B build/sanitize -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF \
+	$(CONFIGURE) -B build/sanitize -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/sanitize -j $(JOBS)
+
+build-races: $(VENV)/.dev
+	$(CONFIGURE) -B build/races -DKVTIDE_CUDA=OFF \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1 -fsanitize=thread'
+	cmake --build build/races -j $(JOBS) --target kvtide-server kvtide_tests
 
 $(VENV)/.tools: Makefile
 	@scripts/install-system $(BUILD_PACKAGES)
@@ -140,8 +159,14 @@ $(VENV)/.tools: Makefile
 
 $(VENV)/.dev: $(VENV)/.tools
 	@scripts/install-system $(TEST_PACKAGES)
-	@echo "Installing pytest, ruff and mypy into $(VENV)"
-	@$(PIP) pytest 'ruff~=0.17.8' 'mypy~=2.5.0' grpcio-health-checking grpcio-reflection gguf
+	@echo "Installing pytest, clang-tidy, ruff and mypy into $(VENV)"
+	@$(PIP) pytest pytest-xdist 'clang-tidy~=22.1.8' 'ruff~=0.17.8' 'mypy~=2.5.0' \
+	  grpcio-health-checking grpcio-reflection gguf
+	@touch $@
+
+$(VENV)/.torch: $(VENV)/.tools
+	@echo "Installing torch into $(VENV)"
+	@$(PIP) '$(shell grep -o 'torch>=[0-9.]*' pyproject.toml)'
 	@touch $@
 
 $(VENV)/oldest/.done: $(VENV)/.tools
