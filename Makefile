@@ -121,8 +121,9 @@ format: $(VENV)/.dev
 bench: build install $(GGML)/source $(VENV)/quanto/.done
 	cmake -S bench/ggml -B $(GGML)/build -G Ninja -DGGML_SOURCE=$(GGML)/source
 	cmake --build $(GGML)/build -j $(JOBS)
-	cmake --build build/release -j $(JOBS) --target kvtide_bench
+	cmake --build build/release -j $(JOBS) --target kvtide_bench kvtide_fork_bench
 	$(BIN)/python bench/decode_bench.py build/release/bench/kvtide_bench --chart build/speed.png
+	build/release/bench/kvtide_fork_bench
 	PATH=$(BIN):$$PATH PYTHONPATH=$(VENV)/quanto $(BIN)/python bench/model_bench.py
 	@scripts/install-system time
 	$(BIN)/python bench/replay_bench.py

@@ -43,9 +43,10 @@ __attribute__((target("sse4.2"))) inline uint32_t AddWordsInHardware(
 
 }  // namespace crc32c_internal
 
-inline uint32_t Crc32c(absl::string_view bytes) {
+// `so_far` is the checksum of the bytes that came before these.
+inline uint32_t Crc32c(absl::string_view bytes, uint32_t so_far = 0) {
   using crc32c_internal::kTables;
-  uint32_t crc = UINT32_MAX;
+  uint32_t crc = ~so_far;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("sse4.2")) {
     crc = crc32c_internal::AddWordsInHardware(crc, bytes);

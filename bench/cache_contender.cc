@@ -1,3 +1,5 @@
+#include "bench/cache_contender.h"
+
 #include <algorithm>
 #include <memory>
 #include <span>
@@ -5,14 +7,11 @@
 #include <vector>
 
 #include "base/status_macros.h"
-#include "bench/contender.h"
-#include "cachemgr/cache.h"
 #include "cachemgr/internal/backends.h"
 #include "cachemgr/internal/pool_state.h"
 #include "kernels/cpu/cpu_backend.h"
 
 namespace kvtide::bench {
-namespace {
 
 // The production back end, except that it attends just the last query of a
 // chunk. That makes filling a long context nearly linear in time, and still
@@ -37,12 +36,7 @@ class FastForward : public kernels::CpuBackend {
   double seconds_ = 0;
 };
 
-class CacheContender final : public Contender {
- public:
-  CacheContender(const Shape& shape, Cache cache, const FastForward& backend)
-      : shape_(shape), cache_(std::move(cache)), backend_(backend) {}
-
-  absl::Status Fill() {
+  absl::Status CacheContender::Fill() {
     const int64_t row = shape_.query_heads * shape_.head_dim;
     const int64_t chunk =
         std::clamp<int64_t>(shape_.tokens / 32, 1, kMostNoise / row);
@@ -58,17 +52,7 @@ class CacheContender final : public Contender {
     return absl::OkStatus();
   }
 
-  absl::Status Attend(int layer, const Step& step) override {
-    return Feed(layer, 1, step);
-  }
-  KeptRows Rows(int kv_head) const override { return *cache_.Read(0, kv_head); }
-  bool appends() const override { return true; }
-  std::optional<double> managing_seconds() const override {
-    return seconds_ - backend_.seconds();
-  }
-
- private:
-  absl::Status Feed(int layer, int64_t tokens, const Step& step) {
+  absl::Status CacheContender::Feed(int layer, int64_t tokens, const Step& step) {
     const auto rows = [&](const float* data, int heads) {
       return Tokens::Dense(data, DType::kF32, tokens, heads, shape_.head_dim);
     };
@@ -84,16 +68,17 @@ class CacheContender final : public Contender {
     return status;
   }
 
-  const Shape shape_;
-  Cache cache_;
-  const FastForward& backend_;  // Owned by the cache's pool.
-  double seconds_ = 0;
-};
+std::optional<double> CacheContender::managing_seconds() const {
+  return seconds_ - backend_.seconds();
+}
 
-}  // namespace
+absl::StatusOr<std::unique_ptr<CacheContender>> CacheContender::Fork() const {
+  KVTIDE_ASSIGN_OR_RETURN(Cache fork, cache_.Fork());
+  return std::make_unique<CacheContender>(shape_, std::move(fork), backend_);
+}
 
-MadeContender MakeCache(const Shape& shape, CacheOptions options,
-                        const PoolOptions& pool) {
+absl::StatusOr<std::unique_ptr<CacheContender>> CacheContender::Create(
+    const Shape& shape, CacheOptions options, const PoolOptions& pool) {
   KVTIDE_ASSIGN_OR_RETURN(const auto* isa, internal::ChooseIsa(pool.kernels));
   auto owned = std::make_unique<FastForward>(*isa, pool.threads);
   const FastForward& backend = *owned;

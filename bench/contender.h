@@ -47,9 +47,6 @@ class Contender {
 
 using MadeContender = absl::StatusOr<std::unique_ptr<Contender>>;
 
-// `options` lacks only the layers.
-MadeContender MakeCache(const Shape& shape, CacheOptions options,
-                        const PoolOptions& pool);
 // ggml's flash attention over a cache of one of its types, such as "q8_0".
 MadeContender MakeGgml(const Shape& shape, const std::string& type);
 

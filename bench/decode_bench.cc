@@ -13,11 +13,13 @@
 #include <nlohmann/json.hpp>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "bench/cache_contender.h"
 #include "bench/contender.h"
 #include "cachemgr/internal/backends.h"
 
@@ -58,7 +60,7 @@ MadeContender MakeNamed(const Options& options, absl::string_view name) {
     cache.policy = "fixed";
     cache.kv_types = std::string(name);
   }
-  return MakeCache(options.shape, cache, pool);
+  return CacheContender::Create(options.shape, cache, pool);
 }
 
 // Reads several parts side by side, which is faster than one long stream.
@@ -83,10 +85,19 @@ class Sweep {
   double Read() {
     return Seconds([&] { sum_ = ReadAll(words_); });
   }
+  double ReadOnTwoThreads() {
+    const std::span<const uint64_t> words = words_;
+    return Seconds([&] {
+      const std::jthread other(
+          [&] { other_sum_ = ReadAll(words.last(words.size() / 2)); });
+      sum_ = ReadAll(words.first(words.size() / 2));
+    });
+  }
 
  private:
   std::vector<uint64_t> words_;
   volatile uint64_t sum_ = 0;
+  volatile uint64_t other_sum_ = 0;
 };
 
 Step StepAt(int64_t index, std::vector<float>& output) {
@@ -148,6 +159,8 @@ absl::Status Run(const Options& options) {
     if (i % kPeerStride != 0) continue;
     evictor.Read();
     records["read"]["seconds"].push_back(dense.Read());
+    evictor.Read();
+    records["read-x2"]["seconds"].push_back(dense.ReadOnTwoThreads());
   }
   std::cout << nlohmann::json{{"kernels", isa->name}, {"contenders", records}}
             << "\n";

@@ -14,23 +14,19 @@ absl::StatusOr<Buffer> Buffer::Create(const Pool& pool, int64_t bytes) {
   bytes = std::max<int64_t>(bytes, 1);
   Buffer buffer;
   buffer.pool_ = pool.state_;
-  const auto lock = pool.state_->Lock();
   KVTIDE_ASSIGN_OR_RETURN(std::byte* const memory,
                           pool.state_->backend().Allocate(bytes));
   buffer.data_.reset(memory, [state = pool.state_, bytes](std::byte* start) {
-    const auto lock = state->Lock();
     state->backend().Free(start, bytes);
   });
   return buffer;
 }
 
 void Buffer::Write(std::span<const std::byte> from, int64_t offset) const {
-  const auto lock = pool_->Lock();
   pool_->backend().Upload(data() + offset, from);
 }
 
 absl::Status Buffer::Read(std::span<std::byte> to, int64_t offset) const {
-  const auto lock = pool_->Lock();
   pool_->backend().Download(to, data() + offset);
   pool_->backend().Synchronize();
   return pool_->backend().status();

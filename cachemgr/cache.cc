@@ -3,19 +3,23 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "base/status_macros.h"
 #include "cachemgr/internal/budget.h"
+#include "cachemgr/internal/cache_state.h"
 #include "cachemgr/internal/checks.h"
+#include "cachemgr/internal/edits.h"
+#include "cachemgr/internal/fork.h"
 #include "cachemgr/internal/inspect.h"
 #include "cachemgr/internal/layout.h"
-#include "cachemgr/internal/pool_state.h"
-#include "cachemgr/internal/sequence.h"
+#include "cachemgr/internal/statistics.h"
 
 namespace kvtide {
 
+using internal::CacheState;
 using internal::Sequence;
 
 absl::StatusOr<Cache> Cache::Create(const CacheOptions& options) {
@@ -25,58 +29,46 @@ absl::StatusOr<Cache> Cache::Create(const CacheOptions& options) {
 
 absl::StatusOr<Cache> Cache::Create(const CacheOptions& options,
                                     const Pool& pool) {
-  KVTIDE_ASSIGN_OR_RETURN(
-      auto layout, internal::MakeLayout(options, pool.state_->extent_bytes()));
+  internal::PoolState& state = *pool.state_;
+  KVTIDE_ASSIGN_OR_RETURN(const auto call, state.BeginCall());
+  KVTIDE_ASSIGN_OR_RETURN(const auto layout,
+                          internal::MakeLayout(options, state.extent_bytes()));
+  KVTIDE_ASSIGN_OR_RETURN(const internal::Limits limits,
+                          internal::LimitsOf(*layout, layout->options));
   for (const internal::LayerLayout& layer : layout->layers) {
-    for (const kernels::Format format : layer.rungs.back().formats) {
-      KVTIDE_RETURN_IF_ERROR(
-          pool.state_->backend().CheckSupported(layer.spec, format));
+    for (const kernels::Role role : internal::kRoles) {
+      KVTIDE_RETURN_IF_ERROR(state.backend().CheckSupported(
+          layer.spec, layer.rungs.back().formats[role]));
     }
   }
-  const auto lock = pool.state_->Lock();
-  KVTIDE_ASSIGN_OR_RETURN(auto backing,
-                          pool.state_->OpenBacking(options.backing));
-  return Cache(pool, std::make_unique<Sequence>(std::move(layout), *pool.state_,
-                                                std::move(backing)));
+  KVTIDE_ASSIGN_OR_RETURN(auto backing, state.OpenBacking(options.backing));
+  return Cache(pool, std::make_unique<CacheState>(
+                         layout->options,
+                         std::make_unique<Sequence>(layout, limits, state,
+                                                    std::move(backing))));
 }
 
-absl::StatusOr<Cache> Cache::Load(absl::string_view snapshot, const Pool& pool,
-                                  const ExpectedModel& expected,
-                                  const std::string& backing,
-                                  std::string* note) {
-  KVTIDE_ASSIGN_OR_RETURN(auto reader,
-                          internal::SnapshotReader::Open(snapshot));
-  KVTIDE_RETURN_IF_ERROR(
-      internal::CheckModel(reader.header().options, expected));
-  CacheOptions options = reader.header().options;
-  if (!options.backing.empty() && !backing.empty()) options.backing = backing;
-  KVTIDE_ASSIGN_OR_RETURN(Cache cache, Create(options, pool));
-  const auto restore = [&] {
-    const auto lock = pool.state_->Lock();
-    return cache.sequence_->Restore(reader);
-  };
-  KVTIDE_RETURN_IF_ERROR(restore());
-  if (note != nullptr) *note = reader.header().note;
-  return cache;
-}
-
-Cache::Cache(Pool pool, std::unique_ptr<Sequence> sequence)
-    : pool_(std::move(pool)), sequence_(std::move(sequence)) {}
+Cache::Cache(Pool pool, std::unique_ptr<CacheState> state)
+    : pool_(std::move(pool)), state_(std::move(state)) {}
 
 Cache::Cache(Cache&& other) noexcept = default;
 
 Cache& Cache::operator=(Cache&& other) noexcept {
-  // Our sequence leaves with `taken`, whose destructor locks the right pool.
+  // Our sequence leaves with `taken`, which keeps its pool alive.
   Cache taken(std::move(other));
   std::swap(pool_, taken.pool_);
-  std::swap(sequence_, taken.sequence_);
+  std::swap(state_, taken.state_);
   return *this;
 }
 
 Cache::~Cache() {
-  if (sequence_ == nullptr) return;
-  const auto lock = pool_.state_->Lock();
-  sequence_.reset();
+  if (state_ == nullptr) return;
+  const absl::Status ended = state_->Use([&](Sequence& /*sequence*/) {
+    state_->sequence.reset();
+    return absl::OkStatus();
+  });
+  // In a child of fork(), what it holds may still be the parent's.
+  if (!ended.ok()) std::ignore = state_.release();
 }
 
 absl::Status Cache::Attend(int layer, const Tokens& queries,
@@ -87,109 +79,109 @@ absl::Status Cache::Attend(int layer, const Tokens& queries,
 }
 
 absl::Status Cache::Truncate(int64_t tokens) {
-  const auto lock = pool_.state_->Lock();
-  return sequence_->Truncate(tokens);
+  return state_->Use([&](Sequence& s) { return internal::Truncate(s, tokens); });
 }
 
 absl::Status Cache::Pin(int64_t start, int64_t end) {
-  const auto lock = pool_.state_->Lock();
-  return sequence_->Pin(start, end);
+  return state_->Use([&](Sequence& s) { return internal::Pin(s, start, end); });
+}
+
+absl::Status Cache::Unpin(int64_t start, int64_t end) {
+  return state_->Use([&](Sequence& s) { return internal::Unpin(s, start, end); });
+}
+
+absl::Status Cache::SetBudget(const std::string& budget) {
+  return state_->Use([&](Sequence& sequence) -> absl::Status {
+    CacheOptions options = state_->options;
+    options.budget = budget;
+    KVTIDE_ASSIGN_OR_RETURN(internal::Limits limits,
+                            internal::LimitsOf(*sequence.layout, options));
+    if (limits.backing_bytes < sequence.limits.backing_bytes) {
+      limits.backing_bytes = sequence.limits.backing_bytes;
+      options.backing_limit = std::to_string(limits.backing_bytes);
+    }
+    KVTIDE_RETURN_IF_ERROR(internal::SetLimits(sequence, limits));
+    state_->options.budget = options.budget;
+    state_->options.backing_limit = options.backing_limit;
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<Cache> Cache::Fork() const {
-  const auto lock = pool_.state_->Lock();
-  KVTIDE_ASSIGN_OR_RETURN(auto copy, sequence_->Fork());
-  return Cache(pool_, std::move(copy));
-}
-
-absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
-  auto lock = pool_.state_->Lock();
-  internal::SnapshotWriter writer(
-      {sequence_->layout().options, std::string(note)});
-  KVTIDE_RETURN_IF_ERROR(sequence_->Save(writer));
-  lock.unlock();
-  return std::move(writer).Finish();
+  return state_->Use([&](Sequence& sequence) -> absl::StatusOr<Cache> {
+    KVTIDE_ASSIGN_OR_RETURN(auto fork, internal::Fork(sequence));
+    return Cache(pool_,
+                 std::make_unique<CacheState>(state_->options, std::move(fork)));
+  });
 }
 
 void Cache::Reset() {
-  const auto lock = pool_.state_->Lock();
-  sequence_ = sequence_->Successor();
-}
-
-absl::Status Cache::Restore(absl::string_view snapshot) {
-  KVTIDE_ASSIGN_OR_RETURN(auto reader,
-                          internal::SnapshotReader::Open(snapshot));
-  const auto lock = pool_.state_->Lock();
-  const CacheOptions& own = sequence_->layout().options;
-  KVTIDE_RETURN_IF_ERROR(internal::CheckModel(reader.header().options,
-                                              {own.model_id, own.layers}));
-  if (internal::SnapshotWriter({own}).Finish() !=
-      internal::SnapshotWriter({reader.header().options}).Finish()) {
-    return absl::FailedPreconditionError(
-        "the snapshot's budget or other options are not this cache's");
-  }
-  if (sequence_->pages().table().MostTokens() > 0) {
-    return absl::FailedPreconditionError(
-        "the cache is not empty; reset it first");
-  }
-  std::unique_ptr<Sequence> restored = sequence_->Successor();
-  KVTIDE_RETURN_IF_ERROR(restored->Restore(reader));
-  sequence_ = std::move(restored);
-  return absl::OkStatus();
+  state_
+      ->Use([&](Sequence& sequence) {
+        state_->sequence = sequence.Successor();
+        return absl::OkStatus();
+      })
+      .IgnoreError();
 }
 
 absl::Status Cache::AddExtents(std::span<std::byte* const> extents) {
-  const auto lock = pool_.state_->Lock();
-  KVTIDE_RETURN_IF_ERROR(pool_.state_->CheckExtents(extents));
-  KVTIDE_RETURN_IF_ERROR(pool_.state_->MakeStaging());
-  return sequence_->Borrow(extents);
+  return state_->Use([&](Sequence& sequence) {
+    KVTIDE_RETURN_IF_ERROR(sequence.pool.CheckExtents(extents));
+    return internal::BorrowExtents(sequence, extents);
+  });
 }
 
 absl::StatusOr<int64_t> Cache::ExtentsFor(int64_t tokens) const {
   KVTIDE_RETURN_IF_ERROR(
       internal::CheckRange("tokens", tokens, 0, internal::kMaxTokens));
-  const auto lock = pool_.state_->Lock();
-  KVTIDE_ASSIGN_OR_RETURN(const int64_t bytes,
-                          internal::MostRoom(sequence_->layout(), tokens));
-  return sequence_->pages().arena().ExtentsFor(bytes);
+  return state_->Use([&](Sequence& sequence) -> absl::StatusOr<int64_t> {
+    KVTIDE_ASSIGN_OR_RETURN(
+        const int64_t bytes,
+        internal::MostRoom(*sequence.layout, sequence.limits.budget_bytes, tokens));
+    return sequence.memory->ExtentsFor(bytes);
+  });
 }
 
 absl::StatusOr<KeptRows> Cache::Read(int layer, int kv_head) const {
-  const auto lock = pool_.state_->Lock();
-  KVTIDE_RETURN_IF_ERROR(
-      internal::CheckHead(sequence_->layout(), layer, kv_head));
-  KVTIDE_RETURN_IF_ERROR(sequence_->Settle());
-  return internal::ReadRows(sequence_->pages(), pool_.state_->backend(), layer,
-                            kv_head);
+  KVTIDE_RETURN_IF_ERROR(internal::CheckHead(*state_->layout, layer, kv_head));
+  return state_->Use([&](Sequence& sequence) -> absl::StatusOr<KeptRows> {
+    KVTIDE_RETURN_IF_ERROR(internal::ObserveAll(sequence));
+    return internal::ReadRows(sequence, layer, kv_head);
+  });
 }
 
 absl::StatusOr<std::vector<TierSpan>> Cache::Tiers(int layer,
                                                    int kv_head) const {
-  const auto lock = pool_.state_->Lock();
-  KVTIDE_RETURN_IF_ERROR(
-      internal::CheckHead(sequence_->layout(), layer, kv_head));
-  KVTIDE_RETURN_IF_ERROR(sequence_->Settle());
-  return internal::ListTiers(sequence_->pages(), layer, kv_head);
+  KVTIDE_RETURN_IF_ERROR(internal::CheckHead(*state_->layout, layer, kv_head));
+  return state_->Use(
+      [&](Sequence& sequence) -> absl::StatusOr<std::vector<TierSpan>> {
+        KVTIDE_RETURN_IF_ERROR(internal::ObserveAll(sequence));
+        return internal::ListTiers(sequence, layer, kv_head);
+      });
 }
 
 CacheStats Cache::stats() const {
-  const auto lock = pool_.state_->Lock();
-  return internal::CollectStats(sequence_->pages(), *pool_.state_);
+  return state_
+      ->Use([](Sequence& sequence) -> absl::StatusOr<CacheStats> {
+        return internal::CollectStats(sequence);
+      })
+      .value_or(CacheStats());
 }
 
 int64_t Cache::tokens_seen() const {
-  const auto lock = pool_.state_->Lock();
-  return sequence_->pages().table().MostTokens();
+  return state_
+      ->Use([](Sequence& sequence) -> absl::StatusOr<int64_t> {
+        return sequence.table.MostTokens();
+      })
+      .value_or(0);
 }
 
-const CacheOptions& Cache::options() const {
-  const auto lock = pool_.state_->Lock();
-  return sequence_->layout().options;
-}
+const CacheOptions& Cache::options() const { return state_->options; }
 
-int Cache::window_tokens() const {
-  const auto lock = pool_.state_->Lock();
-  return sequence_->layout().geometry.window_tokens;
+int Cache::window_tokens() const { return state_->layout->geometry.window_tokens; }
+
+absl::Status CheckUsable(const Cache& cache) {
+  return cache.state_->Use([](Sequence& /*sequence*/) { return absl::OkStatus(); });
 }
 
 }  // namespace kvtide

@@ -19,15 +19,20 @@
 namespace kvtide {
 
 namespace internal {
-class Sequence;
+struct ByteSource;
+struct CacheState;
 }  // namespace internal
 
 // The keys and values of one sequence, under a byte budget.
 //
 // A method that returns an error has changed nothing, except as Attend says of
-// a GPU. Calls from several threads are safe, and take turns with all others on
-// the same pool. With the same kernels, equal calls give equal bits, whatever
-// the threads or the batch.
+// a GPU. Calls from several threads are safe: those on one cache take turns,
+// and those on different caches overlap. With the same kernels, equal calls
+// give equal bits, whatever the threads, the batch or the forks.
+//
+// A child of fork(2) can use a cache that it inherits, unless that is on a GPU,
+// has a directory as backing, or its pool was in a call. Then its methods fail,
+// and its statistics are zero. The child never harms the parent's.
 class Cache {
  public:
   // A cache with a pool of its own. A budget under the minimum is kOutOfRange.
@@ -46,6 +51,12 @@ class Cache {
                                     const ExpectedModel& expected = {},
                                     const std::string& backing = kMemoryBacking,
                                     std::string* note = nullptr);
+  // The same from a file, which is read in pieces.
+  static absl::StatusOr<Cache> LoadFile(const std::string& path,
+                                    const Pool& pool,
+                                    const ExpectedModel& expected = {},
+                                    const std::string& backing = kMemoryBacking,
+                                    std::string* note = nullptr);
 
   Cache(Cache&& other) noexcept;
   Cache& operator=(Cache&& other) noexcept;
@@ -53,7 +64,7 @@ class Cache {
 
   // Attends `queries` over the cached tokens of `layer` and, causally, over
   // `fresh`; then stores `fresh`. May demote or delete windows of any layer to
-  // make room. `output` must not overlap the inputs.
+  // make room. `output` may overlap the inputs, at the cost of a copy.
   //
   // On a GPU the arrays are in its memory, and the work is only put on
   // `stream`. A number that is not finite, or too large, is then reported by a
@@ -61,24 +72,37 @@ class Cache {
   absl::Status Attend(int layer, const Tokens& queries, const KeyValues& fresh,
                       const MutableTokens& output, Stream stream = {});
 
-  // Forgets the positions from `tokens` on, in every layer. It reaches back
-  // recent_tokens from the greatest length so far (up to 7 fewer with qevict
-  // and evict), and undoes no demotion or statistic.
+  // Forgets the positions from `tokens` on, in every layer. What they displaced
+  // stays displaced. Truncating to CacheStats::whole_tokens undoes a step that
+  // stopped between layers. It is kOutOfRange if a sliding layer has dropped
+  // tokens that the next query would see; see CacheOptions::rewind_tokens.
   absl::Status Truncate(int64_t tokens);
 
   // Keeps the positions [start, end) hot from now on, in whole windows. They
   // may lie in the future. What is warm in them is promoted, though its lost
   // bits return only from a backing store; what is cold stays cold.
   absl::Status Pin(int64_t start, int64_t end);
+  // Lets the policy move every window that [start, end) touches again.
+  absl::Status Unpin(int64_t start, int64_t end);
 
-  // A copy in the same pool, with a budget of its own.
+  // Changes the budget, which is written as in CacheOptions. A lower one holds
+  // when this returns, and the pool has the rest back. A backing store's
+  // default limit follows the budget up, and not down.
+  absl::Status SetBudget(const std::string& budget);
+
+  // A cache in the same pool that behaves as a copy would, with a budget of its
+  // own. The two share their pages until one of them changes or drops one. Only
+  // a cache that has been lent extents of its own is really copied.
   absl::StatusOr<Cache> Fork() const;
 
-  // A snapshot, which opens on any device and in any later release.
+  // A snapshot, which opens on any device and in any later release. While the
+  // layers differ in length, this is kFailedPrecondition.
   absl::StatusOr<std::string> Save(absl::string_view note = "") const;
+  // The same into a file, in pieces, as WriteSnapshotFile says.
+  absl::Status SaveFile(const std::string& path, absl::string_view note = "") const;
 
-  // Becomes the cache that Save was called on, which must have had the same
-  // options, or else kFailedPrecondition. This one must have seen no token.
+  // Becomes the cache that Save was called on, whose options must have meant
+  // the same, or else kFailedPrecondition. This one must have seen no token.
   absl::Status Restore(absl::string_view snapshot);
 
   // Lends extents, as Pool::AddExtents does, but to this cache alone and for as
@@ -88,7 +112,7 @@ class Cache {
   // no pins. An error if its policy has no such bound, or could run out before.
   absl::StatusOr<int64_t> ExtentsFor(int64_t tokens) const;
 
-  // Back to the state of a new cache, with no pins.
+  // Back to the state of a new cache, with no pins. It keeps its budget.
   void Reset();
 
   absl::StatusOr<KeptRows> Read(int layer, int kv_head) const;
@@ -99,18 +123,25 @@ class Cache {
   CacheStats stats() const;
   int64_t tokens_seen() const;  // As in stats(), but cheap.
 
-  // The options, with the defaults filled in.
+  // The options, with the defaults filled in. SetBudget changes them, and so must
+  // not run while another thread reads them.
   const CacheOptions& options() const;
   int window_tokens() const;  // The policy's. Windows begin after the sinks.
   const Pool& pool() const { return pool_; }
 
  private:
   friend class Pool;
+  friend absl::Status CheckUsable(const Cache& cache);
 
-  Cache(Pool pool, std::unique_ptr<internal::Sequence> sequence);
+  Cache(Pool pool, std::unique_ptr<internal::CacheState> state);
+  static absl::StatusOr<Cache> LoadFrom(internal::ByteSource source,
+                                        const Pool& pool,
+                                        const ExpectedModel& expected,
+                                        const std::string& backing,
+                                        std::string* note);
 
   Pool pool_;
-  std::unique_ptr<internal::Sequence> sequence_;
+  std::unique_ptr<internal::CacheState> state_;
 };
 
 }  // namespace kvtide

@@ -60,7 +60,7 @@ struct CacheOptions {
   DType hot_dtype = DType::kF16;
   // The first tokens, which stay hot. By default 4, or 5 for qevict and evict.
   std::optional<int> sink_tokens;
-  // The newest tokens, which stay hot and can be truncated.
+  // The newest tokens, which stay hot.
   int recent_tokens = 32;
   // For the fixed policy: a format for each layer, as in "tide8,tide4/tide2",
   // where K/V splits keys and values. The last entry covers the remaining
@@ -80,6 +80,9 @@ struct CacheOptions {
   // Simulated noise in nvm4 pages, as in "storage=3%,seed=1". The other names
   // are conductance, accumulation and dac_bits.
   std::string nvm_noise;
+  // Sliding layers keep this many tokens that have slid out of their window,
+  // beyond recent_tokens, so that truncation can go back that far.
+  int64_t rewind_tokens = 0;
 };
 
 struct PoolOptions {
@@ -96,6 +99,8 @@ struct PoolOptions {
   Memory memory = Memory::kOwn;
   // A multiple of 64 that holds the largest page of any of the pool's caches.
   int64_t extent_bytes = 1 << 20;
+  // The most that its caches may hold in all, in whole extents. Unset for any.
+  std::optional<int64_t> max_bytes;
 };
 
 }  // namespace kvtide

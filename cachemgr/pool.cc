@@ -1,20 +1,23 @@
 #include "cachemgr/pool.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "base/status_macros.h"
 #include "cachemgr/cache.h"
 #include "cachemgr/internal/backends.h"
+#include "cachemgr/internal/cache_state.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/pool_state.h"
-#include "cachemgr/internal/sequence.h"
+#include "cachemgr/internal/step.h"
 
 namespace kvtide {
 
@@ -31,53 +34,50 @@ Pool::Pool(std::shared_ptr<internal::PoolState> state)
 std::vector<absl::Status> Pool::Attend(int layer,
                                        std::span<const AttendRequest> requests,
                                        Stream stream) const {
-  const auto lock = state_->Lock();
-  kernels::Backend& backend = state_->backend();
-  backend.UseStream(stream);
-  std::vector<absl::Status> statuses;
-  internal::StepWork work;
-  absl::flat_hash_set<const Cache*> seen;
-  for (const AttendRequest& request : requests) {
-    if (request.cache == nullptr || request.cache->pool_.state_ != state_) {
-      statuses.push_back(absl::InvalidArgumentError(
-          "the request's cache is not in this pool"));
-    } else if (!seen.insert(request.cache).second) {
-      statuses.push_back(absl::InvalidArgumentError(
-          "the cache is in the batch twice; join its tokens in one request"));
-    } else {
-      statuses.push_back(request.cache->sequence_->Begin(layer, request, work));
+  const auto call = state_->BeginCall();
+  if (!call.ok()) return {requests.size(), call.status()};
+  std::vector<internal::StepEntry> batch(requests.size());
+  // In the order of their addresses, so that two batches cannot deadlock.
+  std::map<internal::CacheState*, internal::StepEntry*> caches;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const Cache* cache = requests[i].cache;
+    batch[i].request = requests[i];
+    if (cache == nullptr || cache->pool_.state_ != state_) {
+      batch[i].status =
+          absl::InvalidArgumentError("the request's cache is not in this pool");
+    } else if (!caches.emplace(cache->state_.get(), &batch[i]).second) {
+      batch[i].status = absl::InvalidArgumentError(
+          "the cache is in the batch twice; join its tokens in one request");
     }
   }
-  backend.Attend(work.jobs);
-  for (size_t i = 0; i < requests.size(); ++i) {
-    if (statuses[i].ok())
-      requests[i].cache->sequence_->Recall(layer, requests[i].fresh);
+  std::vector<std::unique_lock<std::mutex>> turns;
+  for (const auto& [cache, entry] : caches) {
+    turns.emplace_back(cache->mutex);
+    entry->sequence = cache->sequence.get();
+    entry->status = cache->CheckProcess();
   }
-  backend.Transcode(work.appends);
-  for (size_t i = 0; i < requests.size(); ++i) {
-    if (!statuses[i].ok()) continue;
-    internal::Sequence& sequence = *requests[i].cache->sequence_;
-    sequence.Finish(layer, requests[i].fresh);
-    statuses[i] = sequence.status();
-  }
+  state_->backend().UseStream(stream);
+  internal::RunStep(*state_, layer, batch);
+  // Another thread may have put some of our work on its own stream.
+  state_->backend().UseStream(stream);
+
+  std::vector<absl::Status> statuses(batch.size());
+  std::ranges::transform(batch, statuses.begin(), &internal::StepEntry::status);
   return statuses;
 }
 
 absl::Status Pool::Synchronize() const {
-  const auto lock = state_->Lock();
+  KVTIDE_ASSIGN_OR_RETURN(const auto call, state_->BeginCall());
   state_->backend().Synchronize();
   return state_->backend().status();
 }
 
 absl::Status Pool::AddExtents(std::span<std::byte* const> extents) const {
-  const auto lock = state_->Lock();
+  KVTIDE_ASSIGN_OR_RETURN(const auto call, state_->BeginCall());
   return state_->AddExtents(extents);
 }
 
-int64_t Pool::held_bytes() const {
-  const auto lock = state_->Lock();
-  return state_->held_bytes();
-}
+int64_t Pool::held_bytes() const { return state_->held_bytes(); }
 
 std::string Pool::kernels() const {
   return std::string(state_->backend().name());

@@ -56,7 +56,7 @@ class Pool {
   // long and aligned to 64 bytes, and must outlive the pool.
   absl::Status AddExtents(std::span<std::byte* const> extents) const;
 
-  // The size of the extents that caches hold now.
+  // The size of the extents that caches hold now. What forks share counts once.
   int64_t held_bytes() const;
 
   // The kernels in use, such as "avx2" or "cuda".

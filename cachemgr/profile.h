@@ -11,12 +11,16 @@ namespace kvtide {
 // Multiply the errors that the adaptive policy expects in one KV head from
 // coding keys, from coding values and from deleting. From 1e-6 to 1e6.
 struct HeadWeights {
+  bool operator==(const HeadWeights&) const = default;
+
   float keys = 1;
   float values = 1;
   float deletion = 1;
 };
 
 struct LayerProfile {
+  bool operator==(const LayerProfile&) const = default;
+
   int head_dim = 0;
   std::vector<HeadWeights> heads;
 };

@@ -29,6 +29,10 @@ PolicyTraits TraitsOf(absl::string_view policy);
 // layers and max_tokens, and all of their profile but its kv_types.
 absl::Status CheckWithoutModel(CacheOptions options, const Pool& pool);
 
+// Why a child of fork(2) cannot use the cache, for the methods that give no
+// status.
+absl::Status CheckUsable(const Cache& cache);
+
 // What is allowed in the options but may be a slip; empty if there is nothing.
 std::string WarningAbout(const CacheOptions& options);
 

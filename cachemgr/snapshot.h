@@ -31,8 +31,9 @@ struct SnapshotHeader {
 absl::StatusOr<SnapshotHeader> ReadSnapshotHeader(absl::string_view snapshot);
 
 // The file is for its owner alone. Once this succeeds it is on the disk; until
-// then, and if it fails, `path` is as it was. A crash may leave a file beside
-// it whose name begins with kPartialPrefix.
+// then, and if it fails, `path` is as it was. A link stays one, and its target
+// is written; a pipe or a device is refused. A crash may leave a file beside it
+// whose name begins with kPartialPrefix.
 absl::Status WriteSnapshotFile(const std::string& path,
                                absl::string_view snapshot);
 inline constexpr char kPartialPrefix[] = ".kvtide-partial-";

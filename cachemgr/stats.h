@@ -14,11 +14,12 @@ enum class Tier : uint8_t { kHot, kWarm, kCold };
 // Windows are counted for each layer and KV head. Sinks are in no window.
 struct CacheStats {
   int64_t tokens_seen = 0;    // By the layer that has seen the most.
-  int64_t sealed_tokens = 0;  // The least length that truncation can reach.
+  // Truncating to this length or more finds every removed token still hot.
+  int64_t sealed_tokens = 0;
   int64_t budget_bytes = 0;
   // All that the cache holds: hot_bytes + warm_bytes + overhead_bytes.
   int64_t used_bytes = 0;
-  int64_t peak_bytes = 0;
+  int64_t peak_bytes = 0;  // Since the budget was last lowered.
   int64_t hot_bytes = 0;  // With the sinks.
   int64_t warm_bytes = 0;
   int64_t overhead_bytes = 0;  // Page tables, statistics and slack.
@@ -37,6 +38,9 @@ struct CacheStats {
   int64_t recalls = 0;             // Windows read back to be attended exactly.
   int64_t backing_read_bytes = 0;  // By recalls, promotions and demotions.
   int64_t backing_faults = 0;  // Exact pages lost to a failed write or read.
+  // By the layer that has seen the fewest. If it is below tokens_seen between
+  // steps, one has stopped half way, and truncating to this undoes it.
+  int64_t whole_tokens = 0;
 };
 
 // The positions [start, end) of one KV head: its sinks, a living window, or a

@@ -6,54 +6,25 @@
 // forecast of its sum of p^2, from its own past and from what its head does
 // with windows of that age.
 //
-// With a backing store, a coarse window is an index to its exact page. It is
-// then worth far more than a deleted one, and its rung may rise again.
+// A routing prices only so many windows for each that it must make room for:
+// the youngest of every head, and a share of the others, which take turns. So
+// its cost follows what has changed, and not the length of the context.
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <functional>
-#include <limits>
 #include <memory>
-#include <optional>
 #include <span>
-#include <tuple>
-#include <utility>
 #include <vector>
 
+#include "eviction/ladder.h"
 #include "eviction/policy.h"
+#include "eviction/rung_chooser.h"
 
 namespace kvtide::eviction {
 namespace {
 
-struct Width {
-  const char* format;
-  double error;  // Mean squared error, as a share of the energy.
-};
-
-constexpr Width kExact = {"", 0};
-constexpr Width k8Bits = {"tide8", 0.00009};
-constexpr Width k4Bits = {"tide4", 0.0115};
-constexpr Width k2Bits = {"tide2", 0.133};
-
-struct RungWidths {
-  Width keys;
-  Width values;
-};
-
-constexpr std::array<RungWidths, 6> kLadder = {{{kExact, kExact},
-                                                {k8Bits, k8Bits},
-                                                {k8Bits, k4Bits},
-                                                {k4Bits, k4Bits},
-                                                {k4Bits, k2Bits},
-                                                {k2Bits, k2Bits}}};
-constexpr int kDeleted = kLadder.size();
-
-constexpr double kDeletionError = 3;
-constexpr double kBackedDeletionError = 20;
-// A window rises only if that gains this many times what the room for it costs.
-constexpr double kHysteresis = 4;
 // The head's habit counts as this many queries of a window's own record, and
 // keeps this share of the forecast however long that record is.
 constexpr double kHabitQueries = 32;
@@ -66,6 +37,16 @@ constexpr double kLeastWeight = 1e-30;
 constexpr int kSteadyDemand = 16;
 constexpr double kSteadyWeight = 1e12;
 constexpr int kAges = 16;
+
+// A routing prices this many windows for each hot one's worth that it frees.
+constexpr int64_t kPricedForFreed = 32;
+constexpr int64_t kFewestPriced = 2048;
+// A window's forecast changes fastest while it is young.
+constexpr int kYoungWindows = 4;
+// Places in a head's list of windows, as shares of this.
+constexpr int64_t kWholeList = int64_t{1} << 32;
+// The golden ratio of that spreads the heads' turns evenly over the ages.
+constexpr int64_t kHeadOffset = 0x9e3779b9;
 
 struct HeadHistory {
   std::array<double, kAges> square{};
@@ -93,158 +74,22 @@ std::array<double, kAges> Habits(const HeadHistory& head) {
   return habits;
 }
 
-// A window on its way along the ladder.
-struct Candidate {
-  double Error(int at) const {
-    if (at == kDeleted)
-      return scales.deletion * (backed ? kBackedDeletionError : kDeletionError);
-    return scales.keys *
-               std::min(1.0, logit_variance * kLadder[at].keys.error) +
-           scales.values * kLadder[at].values.error;
+// The share of all windows that a routing prices, out of kWholeList.
+int64_t ShareToPrice(std::span<const LayerState> layers, const Step& step) {
+  int64_t windows = 1;
+  for (const LayerState& layer : layers) {
+    for (const auto& head : layer.heads) windows += std::ssize(head);
   }
-
-  int layer;
-  int head;
-  int slot;
-  int rung;
-  bool backed;
-  double weight;
-  double logit_variance;
-  ErrorWeights scales;
-};
-
-struct Change {
-  bool operator>(const Change& other) const {
-    return std::tie(error_per_byte, candidate) >
-           std::tie(other.error_per_byte, other.candidate);
-  }
-
-  double error_per_byte;  // Added by a demotion, or saved by a promotion.
-  int candidate;
-  int rung;
-};
-
-// One routing: it trades error for bytes, cheapest first.
-class Market {
- public:
-  Market(std::span<const LayerState> layers, std::vector<Candidate> candidates)
-      : layers_(layers), candidates_(std::move(candidates)) {
-    heap_.reserve(candidates_.size());
-    for (int id = 0; id < std::ssize(candidates_); ++id) {
-      heap_.push_back(NextDemotion(id));
-    }
-    std::make_heap(heap_.begin(), heap_.end(), std::greater());
-  }
-
-  // Demotes until `bytes` are free in all, at no more than `price` for each.
-  bool Free(int64_t bytes, double price = kAnyPrice) {
-    while (freed_ < bytes && !heap_.empty() &&
-           heap_.front().error_per_byte <= price) {
-      std::pop_heap(heap_.begin(), heap_.end(), std::greater());
-      const Change cheapest = heap_.back();
-      heap_.pop_back();
-      if (Rise(candidates_[cheapest.candidate]) > 0) continue;
-      Apply(cheapest);
-      if (cheapest.rung == kDeleted) continue;
-      heap_.push_back(NextDemotion(cheapest.candidate));
-      std::push_heap(heap_.begin(), heap_.end(), std::greater());
-    }
-    return freed_ >= bytes;
-  }
-
-  // Raises the windows that gain the most, while `reserve` bytes stay free. It
-  // spends about as many again at the most, which bounds a routing's reads.
-  void Promote(int64_t reserve) {
-    if (heap_.empty()) return;
-    const double price = kHysteresis * heap_.front().error_per_byte;
-    std::vector<Change> offers;
-    for (int id = 0; id < std::ssize(candidates_); ++id) {
-      if (const auto offer = BestPromotion(id, price)) offers.push_back(*offer);
-    }
-    std::sort(offers.begin(), offers.end(), std::greater());
-    int64_t spent = 0;
-    for (const Change& offer : offers) {
-      const Candidate& c = candidates_[offer.candidate];
-      if (Rise(c) != 0) continue;
-      const int64_t cost = BytesAt(c, offer.rung) - BytesAt(c, c.rung);
-      if (!Free(reserve + cost, offer.error_per_byte / kHysteresis)) continue;
-      if (Rise(c) != 0) continue;
-      Apply(offer);
-      if ((spent += cost) >= reserve) break;
-    }
-  }
-
-  std::vector<Move> Moves() const {
-    std::vector<Move> moves;
-    for (const Candidate& c : candidates_) {
-      if (Rise(c) == 0) continue;
-      moves.push_back({c.layer, c.head, c.slot,
-                       c.rung == kDeleted ? kCold : static_cast<Rung>(c.rung)});
-    }
-    return moves;
-  }
-
- private:
-  static constexpr double kAnyPrice = std::numeric_limits<double>::infinity();
-
-  int64_t BytesAt(const Candidate& c, int rung) const {
-    return rung == kDeleted ? 0 : layers_[c.layer].rung_bytes[rung];
-  }
-
-  // The rungs that it has gone up in this routing.
-  int Rise(const Candidate& c) const {
-    return layers_[c.layer].heads[c.head][c.slot].rung - c.rung;
-  }
-
-  void Apply(const Change& change) {
-    Candidate& c = candidates_[change.candidate];
-    freed_ += BytesAt(c, c.rung) - BytesAt(c, change.rung);
-    c.rung = change.rung;
-  }
-
-  // The next corner of the candidate's convex hull, which may skip rungs.
-  Change NextDemotion(int id) const {
-    const Candidate& c = candidates_[id];
-    Change best = {kAnyPrice, id, kDeleted};
-    const double error = c.Error(c.rung);
-    for (int rung = c.rung + 1; rung <= kDeleted; ++rung) {
-      const int64_t freed = BytesAt(c, c.rung) - BytesAt(c, rung);
-      if (freed <= 0) continue;
-      const double slope = (c.Error(rung) - error) / static_cast<double>(freed);
-      if (slope < best.error_per_byte) best = {slope, id, rung};
-    }
-    best.error_per_byte *= c.weight;
-    return best;
-  }
-
-  // The rung that the candidate would choose if bytes had that price.
-  std::optional<Change> BestPromotion(int id, double price) const {
-    const Candidate& c = candidates_[id];
-    if (!c.backed || Rise(c) != 0) return std::nullopt;
-    std::optional<Change> best;
-    double best_profit = 0;
-    for (int rung = c.rung - 1; rung >= 0; --rung) {
-      const auto cost =
-          static_cast<double>(BytesAt(c, rung) - BytesAt(c, c.rung));
-      const double gain = c.weight * (c.Error(c.rung) - c.Error(rung));
-      if (cost <= 0 || gain - price * cost <= best_profit) continue;
-      best_profit = gain - price * cost;
-      best = {gain / cost, id, rung};
-    }
-    return best;
-  }
-
-  const std::span<const LayerState> layers_;
-  std::vector<Candidate> candidates_;
-  std::vector<Change> heap_;  // Each candidate's next demotion.
-  int64_t freed_ = 0;
-};
+  const int64_t priced =
+      std::max(kFewestPriced, kPricedForFreed * step.shortfall_bytes /
+                                  layers[step.layer].rung_bytes[kHot]);
+  return kWholeList * std::min(priced, windows) / windows;
+}
 
 class Adaptive final : public Policy {
  public:
   explicit Adaptive(const PolicyOptions& options)
       : Policy(options.geometry),
-        has_backing_(options.has_backing),
         weights_(options.weights),
         layers_(options.layers.size()) {
     for (size_t l = 0; l < layers_.size(); ++l) {
@@ -282,28 +127,32 @@ class Adaptive final : public Policy {
   }
 
   std::vector<Move> Route(std::span<const LayerState> layers,
-                          const Step& step) const override {
-    Market market(layers, Candidates(layers));
-    market.Free(step.shortfall_bytes);
-    if (has_backing_) market.Promote(step.shortfall_bytes);
-    return market.Moves();
+                          const Step& step) override {
+    for (int64_t share = ShareToPrice(layers, step);; share = kWholeList) {
+      RungChooser chooser(layers, Candidates(layers, step, share));
+      if (!chooser.Free(step.shortfall_bytes) && share < kWholeList) continue;
+      if (layers.front().backed) chooser.Promote(step.shortfall_bytes);
+      next_turn_ = (next_turn_ + share) % kWholeList;
+      return chooser.Moves();
+    }
   }
 
   void VisitState(VisitCount count, VisitSum sum) override {
+    count("next_turn", next_turn_);
     for (LayerHistory& layer : layers_) {
-      sum(layer.value_energy);
-      count(layer.filled_windows);
+      sum("value_energy", layer.value_energy);
+      count("filled_windows", layer.filled_windows);
       for (HeadHistory& head : layer.heads) {
-        std::for_each(head.square.begin(), head.square.end(), sum);
-        std::for_each(head.pairs.begin(), head.pairs.end(), sum);
-        sum(head.query_energy);
-        count(head.queries);
+        for (double& square : head.square) sum("square_by_age", square);
+        for (double& pairs : head.pairs) sum("pairs_by_age", pairs);
+        sum("query_energy", head.query_energy);
+        count("queries", head.queries);
       }
     }
   }
 
   int64_t state_bytes() const override {
-    size_t bytes = sizeof(*this);
+    size_t bytes = 72;
     for (const LayerHistory& layer : layers_) {
       bytes += sizeof(layer) + layer.heads.size() * sizeof(HeadHistory);
     }
@@ -314,17 +163,57 @@ class Adaptive final : public Policy {
   }
 
  private:
-  std::vector<Candidate> Candidates(std::span<const LayerState> layers) const {
+  std::vector<Candidate> Candidates(std::span<const LayerState> layers,
+                                    const Step& step, int64_t share) const {
     std::vector<Candidate> candidates;
+    std::vector<int> slots;
+    int64_t turn = next_turn_;
     for (int l = 0; l < std::ssize(layers); ++l) {
+      const int32_t first_young =
+          FirstRecent(l == step.layer && step.tokens > 0 ? step.tokens_before
+                                                         : layers[l].tokens) -
+          kYoungWindows;
       for (int h = 0; h < std::ssize(layers[l].heads); ++h) {
-        AddCandidates(layers[l], l, h, candidates);
+        turn = (turn + kHeadOffset) % kWholeList;
+        ListSlots(layers[l], h, {first_young, turn, share}, slots);
+        AddCandidates(layers[l], l, h, slots, candidates);
       }
     }
     return candidates;
   }
 
+  // The young windows, and of the others `share` from `turn` on.
+  struct Sample {
+    int32_t first_young;
+    int64_t turn;
+    int64_t share;
+  };
+
+  void ListSlots(const LayerState& state, int head, const Sample& sample,
+                 std::vector<int>& slots) const {
+    const std::span<const Window> windows = Older(state, head);
+    int64_t old = std::ssize(windows);
+    while (old > 0 && windows[old - 1].index >= sample.first_young) --old;
+    const int64_t first = old * sample.turn / kWholeList;
+    const int64_t end = old * (sample.turn + sample.share) / kWholeList;
+    slots.clear();
+    const auto add = [&](int64_t from, int64_t to, int least_demand) {
+      for (auto slot = static_cast<int>(from); slot < to; ++slot) {
+        if (!windows[slot].pinned && windows[slot].demand >= least_demand)
+          slots.push_back(slot);
+      }
+    };
+    // A window in steady demand does not wait for its turn to be promoted.
+    const int64_t wrapped = std::max<int64_t>(0, end - old);
+    add(0, wrapped, 0);
+    if (state.backed) add(wrapped, first, kSteadyDemand);
+    add(first, end - wrapped, 0);
+    if (state.backed) add(end - wrapped, old, kSteadyDemand);
+    add(old, std::ssize(windows), 0);
+  }
+
   void AddCandidates(const LayerState& state, int layer, int head,
+                     std::span<const int> slots,
                      std::vector<Candidate>& candidates) const {
     const LayerHistory& totals = layers_[layer];
     const HeadHistory& history = totals.heads[head];
@@ -337,7 +226,8 @@ class Adaptive final : public Policy {
             ? static_cast<double>(totals.filled_windows) / totals.value_energy
             : 0;
     const int32_t next_window = geometry().FullWindows(state.tokens) + 1;
-    ForEachMovable(state, head, [&](int slot, const Window& window) {
+    for (const int slot : slots) {
+      const Window& window = state.heads[head][slot];
       const auto age = static_cast<uint32_t>(next_window - window.index);
       const double habit =
           habits[std::min(31 - std::countl_zero(age), kAges - 1)];
@@ -350,8 +240,9 @@ class Adaptive final : public Policy {
           {.layer = layer,
            .head = head,
            .slot = slot,
+           .first_rung = window.rung,
            .rung = window.rung,
-           .backed = window.backed,
+           .backed = state.backed && state.backed(head, window),
            .weight =
                window.demand >= kSteadyDemand
                    ? kSteadyWeight
@@ -360,12 +251,12 @@ class Adaptive final : public Policy {
            .logit_variance = window.key_variance * query_energy,
            .scales =
                weights_.empty() ? ErrorWeights() : weights_[layer][head]});
-    });
+    }
   }
 
-  bool has_backing_;
   std::vector<std::vector<ErrorWeights>> weights_;
   std::vector<LayerHistory> layers_;
+  int64_t next_turn_ = 0;  // Below kWholeList.
 };
 
 }  // namespace

@@ -39,7 +39,7 @@ class Fixed final : public Policy {
   }
 
   std::vector<Move> Route(std::span<const LayerState> layers,
-                          const Step& step) const override {
+                          const Step& step) override {
     const LayerState& layer = layers[step.layer];
     std::vector<Move> moves;
     for (int head = 0; head < std::ssize(layer.heads); ++head) {

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -23,6 +24,8 @@ inline constexpr Rung kHot = 0;
 inline constexpr Rung kCold = 255;
 
 struct Coding {
+  bool operator==(const Coding&) const = default;
+
   std::string keys;
   std::string values;
 };
@@ -39,8 +42,8 @@ struct Window {
   float value_energy = 0;
   Rung rung = kHot;
   bool pinned = false;
-  // Set for Route: a backing store has its exact page, or has room for it.
-  bool backed = false;
+  // Its first tokens that it lacks: truncation reopened it after its deletion.
+  uint8_t skipped = 0;
   // Kept only with a backing store: it rises for each far query that gives the
   // window most of a head's attention, and falls for any other.
   uint8_t demand = 0;
@@ -93,9 +96,7 @@ struct ErrorWeights {
 struct PolicyOptions {
   std::vector<LayerShape> layers;
   Geometry geometry;
-  int64_t budget_bytes = 0;
   std::string kv_types;
-  bool has_backing = false;
   // By layer and head; or none.
   std::vector<std::vector<ErrorWeights>> weights;
 };
@@ -104,6 +105,9 @@ struct LayerState {
   int64_t tokens = 0;
   std::vector<std::span<const Window>> heads;  // Each in order of index.
   std::span<const int64_t> rung_bytes;         // What a window costs on a rung.
+  // Whether a backing store has a window's exact page, or will take it. Empty
+  // if there is no store.
+  std::function<bool(int head, const Window& window)> backed;
 };
 
 // What one step showed of one KV head, beyond its windows' own statistics.
@@ -120,7 +124,7 @@ struct HeadEvidence {
 };
 
 // One layer has grown from `tokens_before` to `tokens`. Its new windows are
-// already listed, as hot.
+// already listed, as hot. When a pin or a new budget needs room, none has.
 struct Step {
   int layer = 0;
   int64_t tokens_before = 0;
@@ -165,28 +169,41 @@ class Policy {
   virtual bool Due(const Step& step) { return step.shortfall_bytes > 0; }
 
   // At most one move for each window, and none for a pinned or recent one.
+  // With Accounting::kMakesRoom it frees at most a window beyond the shortfall;
+  // with a backing store, it may free as much again, to promote.
   virtual std::vector<Move> Route(std::span<const LayerState> layers,
-                                  const Step& step) const = 0;
+                                  const Step& step) = 0;
+
+  virtual void SetBudget(int64_t /*bytes*/) {}
 
   // Shows every number that the policy has learnt, to be saved or replaced.
-  // Their order is part of the snapshot format.
-  using VisitCount = absl::FunctionRef<void(int64_t&)>;
-  using VisitSum = absl::FunctionRef<void(double&)>;
+  // Those of one name make a list. A number that a snapshot lacks stays as it
+  // is in a new policy, so a name is never given another meaning.
+  using VisitCount = absl::FunctionRef<void(absl::string_view, int64_t&)>;
+  using VisitSum = absl::FunctionRef<void(absl::string_view, double&)>;
   virtual void VisitState(VisitCount /*count*/, VisitSum /*sum*/) {}
 
-  // The memory of this object, which is charged to the budget. Constant.
+  // What the budget is charged for the policy's state. Constant.
   virtual int64_t state_bytes() const = 0;
 
  protected:
   const Geometry& geometry() const { return geometry_; }
 
+  // The windows of a head that are not recent; a slot is a place among them.
+  std::span<const Window> Older(const LayerState& layer, int head) const {
+    std::span<const Window> windows = layer.heads[head];
+    const int32_t recent = FirstRecent(layer.tokens);
+    while (!windows.empty() && windows.back().index >= recent) {
+      windows = windows.first(windows.size() - 1);
+    }
+    return windows;
+  }
+
   // Calls `visit(slot, window)` for the windows of a head that may be moved.
   template <typename Visit>
   void ForEachMovable(const LayerState& layer, int head, Visit visit) const {
-    const std::span<const Window> windows = layer.heads[head];
-    const int32_t recent = FirstRecent(layer.tokens);
+    const std::span<const Window> windows = Older(layer, head);
     for (int slot = 0; slot < std::ssize(windows); ++slot) {
-      if (windows[slot].index >= recent) break;
       if (!windows[slot].pinned) visit(slot, windows[slot]);
     }
   }

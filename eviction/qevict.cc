@@ -22,26 +22,8 @@ constexpr Rung kWarm = 1;
 class QEvict final : public Policy {
  public:
   QEvict(const PolicyOptions& options, int warm_tenths)
-      : Policy(options.geometry) {
-    const int64_t window = geometry().window_tokens;
-    int64_t all_layers_bytes = 0;
-    for (const LayerShape& shape : options.layers) {
-      all_layers_bytes += DenseTokenBytes(shape);
-    }
-    const int64_t spare_tokens = std::max<int64_t>(
-        0, options.budget_bytes / all_layers_bytes - geometry().sink_tokens -
-               geometry().recent_tokens);
-    for (const LayerShape& shape : options.layers) {
-      const int64_t spare_bytes = spare_tokens * DenseTokenBytes(shape);
-      const int64_t hot_bytes = window * DenseTokenBytes(shape);
-      // Codes, then a scale and a zero for each key channel and value token.
-      const int64_t warm_bytes =
-          shape.kv_heads * ((shape.key_dim + shape.value_dim) * window / 4 +
-                            4 * shape.key_dim + 4 * window);
-      layers_.push_back(
-          {.hot_slots = (10 - warm_tenths) * spare_bytes / (10 * hot_bytes),
-           .warm_slots = warm_tenths * spare_bytes / (10 * warm_bytes)});
-    }
+      : Policy(options.geometry), warm_tenths_(warm_tenths) {
+    for (const LayerShape& shape : options.layers) layers_.push_back({shape});
   }
 
   std::unique_ptr<Policy> Clone() const override {
@@ -68,7 +50,7 @@ class QEvict final : public Policy {
   }
 
   std::vector<Move> Route(std::span<const LayerState> layers,
-                          const Step& step) const override {
+                          const Step& step) override {
     // All heads of a layer hold the same windows. The mean over query heads
     // ranks as their sum does.
     const LayerState& layer = layers[step.layer];
@@ -80,12 +62,12 @@ class QEvict final : public Policy {
     });
     std::sort(ranking.begin(), ranking.end());
 
-    const LayerPlan& plan = layers_[step.layer];
+    const Slots slots = SlotsOf(layers_[step.layer].shape);
     std::vector<Move> moves;
     for (int64_t rank = 0; rank < std::ssize(ranking); ++rank) {
       Rung rung = kCold;
-      if (rank < plan.hot_slots + plan.warm_slots) rung = kWarm;
-      if (rank < plan.hot_slots) rung = kHot;
+      if (rank < slots.hot + slots.warm) rung = kWarm;
+      if (rank < slots.hot) rung = kHot;
       const int slot = ranking[rank].second;
       if (rung == layer.heads[0][slot].rung) continue;
       for (int head = 0; head < std::ssize(layer.heads); ++head) {
@@ -95,23 +77,51 @@ class QEvict final : public Policy {
     return moves;
   }
 
+  void SetBudget(int64_t bytes) override {
+    int64_t token_bytes = 0;
+    for (const Layer& layer : layers_)
+      token_bytes += DenseTokenBytes(layer.shape);
+    spare_tokens_ =
+        std::max<int64_t>(0, bytes / token_bytes - geometry().sink_tokens -
+                                 geometry().recent_tokens);
+  }
+
   void VisitState(VisitCount count, VisitSum /*sum*/) override {
-    for (LayerPlan& layer : layers_) count(layer.tokens_since_routing);
+    for (Layer& layer : layers_) {
+      count("tokens_since_routing", layer.tokens_since_routing);
+    }
   }
 
   int64_t state_bytes() const override {
-    return static_cast<int64_t>(sizeof(*this) +
-                                layers_.size() * sizeof(LayerPlan));
+    return 48 + static_cast<int64_t>(layers_.size() * sizeof(Layer));
   }
 
  private:
-  struct LayerPlan {
-    int64_t hot_slots = 0;
-    int64_t warm_slots = 0;
+  struct Layer {
+    LayerShape shape;
     int64_t tokens_since_routing = 0;
   };
 
-  std::vector<LayerPlan> layers_;
+  struct Slots {
+    int64_t hot;
+    int64_t warm;
+  };
+
+  Slots SlotsOf(const LayerShape& shape) const {
+    const int64_t window = geometry().window_tokens;
+    const int64_t spare_bytes = spare_tokens_ * DenseTokenBytes(shape);
+    const int64_t hot_bytes = window * DenseTokenBytes(shape);
+    // Codes, then a scale and a zero for each key channel and value token.
+    const int64_t warm_bytes =
+        shape.kv_heads * ((shape.key_dim + shape.value_dim) * window / 4 +
+                          4 * shape.key_dim + 4 * window);
+    return {(10 - warm_tenths_) * spare_bytes / (10 * hot_bytes),
+            warm_tenths_ * spare_bytes / (10 * warm_bytes)};
+  }
+
+  int warm_tenths_;
+  int64_t spare_tokens_ = 0;  // Of the budget, beyond the sinks and recent.
+  std::vector<Layer> layers_;
 };
 
 MadePolicy Make(const PolicyOptions& options, int warm_tenths) {

@@ -1,8 +1,9 @@
 // Keeps the sinks and the newest tokens: deletes the oldest windows first.
 
-#include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <queue>
 #include <span>
 #include <tuple>
 #include <vector>
@@ -21,22 +22,26 @@ class Recent final : public Policy {
   }
 
   std::vector<Move> Route(std::span<const LayerState> layers,
-                          const Step& step) const override {
-    std::vector<std::tuple<int32_t, int, int, int>> oldest_first;
+                          const Step& step) override {
+    // Each head's oldest window: its index, and the move that deletes it.
+    using Oldest = std::tuple<int32_t, int, int, int>;
+    std::priority_queue<Oldest, std::vector<Oldest>, std::greater<>> oldest;
+    const auto offer = [&](int layer, int head, int slot) {
+      const std::span<const Window> windows = Older(layers[layer], head);
+      while (slot < std::ssize(windows) && windows[slot].pinned) ++slot;
+      if (slot < std::ssize(windows))
+        oldest.emplace(windows[slot].index, layer, head, slot);
+    };
     for (int l = 0; l < std::ssize(layers); ++l) {
-      for (int h = 0; h < std::ssize(layers[l].heads); ++h) {
-        ForEachMovable(layers[l], h, [&](int slot, const Window& window) {
-          oldest_first.emplace_back(window.index, l, h, slot);
-        });
-      }
+      for (int h = 0; h < std::ssize(layers[l].heads); ++h) offer(l, h, 0);
     }
-    std::sort(oldest_first.begin(), oldest_first.end());
     std::vector<Move> moves;
-    int64_t freed = 0;
-    for (const auto& [index, layer, head, slot] : oldest_first) {
-      if (freed >= step.shortfall_bytes) break;
+    for (int64_t freed = 0; freed < step.shortfall_bytes && !oldest.empty();) {
+      const auto [index, layer, head, slot] = oldest.top();
+      oldest.pop();
       moves.push_back({layer, head, slot, kCold});
       freed += layers[layer].rung_bytes[kHot];
+      offer(layer, head, slot + 1);
     }
     return moves;
   }

@@ -6,7 +6,8 @@ add_library(kvtide_kernels STATIC
   cpu/thread_pool.cc
   cuda/attention_wave.cc
   cuda/cuda_backend.cc
-  cuda/device_ledger.cc
+  cuda/device_table.cc
+  cuda/late_reports.cc
   cuda/work_queue.cc
   format.cc
   ${formats}

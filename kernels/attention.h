@@ -16,8 +16,6 @@
 
 namespace kvtide::kernels {
 
-class Ledger;
-
 // The constants of one layer.
 struct AttentionSpec {
   // The first position that the query at `position` sees.
@@ -102,10 +100,51 @@ struct HeadTotals {
 // What attention saw in one KV head. Sinks enter none of its sums.
 struct HeadReport {
   std::vector<WindowMass> windows;  // At least one for each of the job's.
+  // Where each of those lies. It may be kUnseen if no query could see it.
+  std::vector<int32_t> positions;
   HeadTotals totals;
 };
 
-inline constexpr int kMostPassingWindows = 2;
+inline constexpr int32_t kUnseen = -1;
+
+// The windows of a job: by position, without overlap, and including the
+// queries' own tokens. Kernels look them up as they go, as in a block table, so
+// nothing that grows with the context is built for a step. Thread-safe.
+class WindowList {
+ public:
+  virtual ~WindowList() = default;
+
+  virtual int size() const = 0;
+  // Fills `views` with the windows from `first` on.
+  virtual void View(int first, std::span<WindowView> views) const = 0;
+
+  WindowView operator[](int index) const {
+    WindowView view;
+    View(index, {&view, 1});
+    return view;
+  }
+
+  // The first window that fails `test`, which holds for all before it.
+  template <typename Test>
+  int PartitionPoint(Test test) const {
+    int low = 0;
+    int high = size();
+    // The ends are the usual answers.
+    if (!test((*this)[low])) return low;
+    if (test((*this)[high - 1])) return high;
+    while (low < high) {
+      const int middle = (low + high) / 2;
+      test((*this)[middle]) ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+};
+
+// Consecutive windows of a WindowList.
+struct WindowRun {
+  int first = 0;
+  int count = 0;
+};
 
 // Causal attention of the query heads that share one KV head.
 struct HeadJob {
@@ -119,16 +158,14 @@ struct HeadJob {
   }
 
   // The windows that any of those queries can see.
-  std::span<const WindowView> Visible(int64_t first_token,
-                                      int64_t tokens) const {
+  WindowRun Visible(int64_t first_token, int64_t tokens) const {
     const int64_t oldest = spec->FirstVisible(position + first_token);
     const int64_t end = position + first_token + tokens;
-    const auto first = std::partition_point(
-        windows.begin(), windows.end(),
+    const int first = windows->PartitionPoint(
         [&](const WindowView& w) { return w.position + w.tokens <= oldest; });
-    return {first, std::partition_point(
-                       first, windows.end(),
-                       [&](const WindowView& w) { return w.position < end; })};
+    const int last = windows->PartitionPoint(
+        [&](const WindowView& w) { return w.position < end; });
+    return {first, last - first};
   }
 
   const AttentionSpec* spec = nullptr;
@@ -136,17 +173,10 @@ struct HeadJob {
   MutableTokens output;                // [tokens, group, value_dim]
   std::span<const float> sink_logits;  // [group], or empty.
   int64_t position = 0;                // Of the first query.
-  // By position, without overlap, and including the queries' own tokens.
-  std::span<const WindowView> windows;
-  HeadReport* report = nullptr;
-
-  // The rest is for a back end that has ledgers; see backend.h.
-  KeyValues fresh;  // The queries' own tokens, [tokens, 1, dim].
-  Ledger* ledger = nullptr;
-  int ledger_head = 0;
-  // The first windows, which are the same in all this head's jobs on the
-  // ledger. At most kMostPassingWindows follow them.
-  int lasting_windows = 0;
+  const WindowList* windows = nullptr;
+  HeadReport* report = nullptr;  // Set by ReportQueue::Expect.
+  // The queries' own tokens, [tokens, 1, dim], for a device to check.
+  KeyValues fresh;
 };
 
 }  // namespace kvtide::kernels

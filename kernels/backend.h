@@ -15,6 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "kernels/attention.h"
 #include "kernels/page.h"
+#include "kernels/reports.h"
 #include "kernels/tokens.h"
 
 namespace kvtide::kernels {
@@ -27,28 +28,9 @@ struct Transcoding {
   PageShape shape;
 };
 
-struct WindowMoments {
-  float key_variance = 0;  // About the window's mean key; mean over channels.
-  float value_energy = 0;  // Mean of v^2.
-};
-
-// A device's own copy of the page table of one layer, beside the attention that
-// those windows have drawn. While the table stays as it is, jobs add to the
-// ledger, and nothing that grows with the context crosses the bus.
-class Ledger {
- public:
-  virtual ~Ledger() = default;
-
-  // No more jobs will come. Starts the reports on their way to the host.
-  virtual void Close() = 0;
-  // If they have arrived, fills them in and returns true. The results of all
-  // calls before Close are then in, too. It never waits.
-  virtual bool Deliver() = 0;
-};
-
 // Calls take effect in order, but on a device only after they return. The items
 // of one call may run in any order, so none may write what another reads or
-// writes. Not thread-safe.
+// writes. Thread-safe; the order is that within each thread.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -59,6 +41,7 @@ class Backend {
   virtual absl::Status status() const = 0;
   virtual absl::Status CheckSupported(const AttentionSpec& spec,
                                       Format format) const = 0;
+  // Later work goes on `stream`, which first waits for all the work so far.
   virtual void UseStream(Stream stream) = 0;
 
   // Memory, aligned to 64 bytes.
@@ -78,10 +61,7 @@ class Backend {
   // have to be waited for, so it gives nothing, and tells in its reports.
   virtual std::optional<float> Magnitude(const Tokens& rows) = 0;
 
-  // A ledger for these jobs, one for each head, and for later ones with the
-  // same reports. Null if every result is in when its call returns.
-  virtual std::unique_ptr<Ledger> OpenLedger(
-      std::span<const HeadJob> heads) = 0;
+  virtual std::unique_ptr<ReportQueue> NewReportQueue() = 0;
   virtual void Attend(std::span<const HeadJob> jobs) = 0;
   // The windows are hot. `results` must live until they are in.
   virtual void Measure(const AttentionSpec& spec,

@@ -52,6 +52,8 @@ class Service final : public v1::Sidecar::Service {
   KVTIDE_UNARY(Fork, Handle, SequenceInfo);
   KVTIDE_UNARY(Truncate, TruncateRequest, Nothing);
   KVTIDE_UNARY(Pin, PinRequest, Nothing);
+  KVTIDE_UNARY(Unpin, PinRequest, Nothing);
+  KVTIDE_UNARY(SetBudget, SetBudgetRequest, Nothing);
   KVTIDE_UNARY(Reset, Handle, Nothing);
   KVTIDE_UNARY(Release, Handle, Nothing);
   KVTIDE_UNARY(GetSequence, Handle, SequenceInfo);

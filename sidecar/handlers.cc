@@ -123,6 +123,19 @@ absl::Status Caller::Pin(const v1::PinRequest& in, v1::Nothing& /*out*/) {
   });
 }
 
+absl::Status Caller::Unpin(const v1::PinRequest& in, v1::Nothing& /*out*/) {
+  return With(in.handle(), [&](Session&, Sequence& sequence) {
+    return sequence.cache.Unpin(in.start(), in.end());
+  });
+}
+
+absl::Status Caller::SetBudget(const v1::SetBudgetRequest& in,
+                               v1::Nothing& /*out*/) {
+  return With(in.handle(), [&](Session&, Sequence& sequence) {
+    return components_.registry.SetBudget(sequence, in.budget());
+  });
+}
+
 absl::Status Caller::Reset(const v1::Handle& in, v1::Nothing& /*out*/) {
   return With(in, [](Session&, Sequence& sequence) {
     sequence.CollectStats();
@@ -229,6 +242,8 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
   KVTIDE_ASSIGN_OR_RETURN(Cache cache,
                           Cache::Load(snapshot, session->pool(), expected,
                                       components_.registry.options().backing));
+  // An earlier release may have parked one.
+  KVTIDE_RETURN_IF_ERROR(UndoHalfStep(cache));
   out.set_note(std::move(header.note));
   return Admit(
       *session, cache, [&] { return std::move(cache); },

@@ -38,6 +38,8 @@ class Caller {
   absl::Status Fork(const v1::Handle& in, v1::SequenceInfo& out);
   absl::Status Truncate(const v1::TruncateRequest& in, v1::Nothing& out);
   absl::Status Pin(const v1::PinRequest& in, v1::Nothing& out);
+  absl::Status Unpin(const v1::PinRequest& in, v1::Nothing& out);
+  absl::Status SetBudget(const v1::SetBudgetRequest& in, v1::Nothing& out);
   absl::Status Reset(const v1::Handle& in, v1::Nothing& out);
   absl::Status Release(const v1::Handle& in, v1::Nothing& out);
   absl::Status GetSequence(const v1::Handle& in, v1::SequenceInfo& out);

@@ -3,6 +3,7 @@
 #ifndef KVTIDE_SIDECAR_LIMITS_H_
 #define KVTIDE_SIDECAR_LIMITS_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <string>
@@ -50,6 +51,14 @@ class Quota {
     }
     ~Share() {
       if (quota_ != nullptr) quota_->taken_ -= amount_;
+    }
+
+    int64_t amount() const { return amount_; }
+    // Takes in another share of the same quota, and keeps at most `amount`.
+    void Adjust(Share more, int64_t amount) {
+      const int64_t both = amount_ + more.amount_;
+      amount_ = std::min(amount, both);
+      more.amount_ = both - amount_;
     }
 
    private:

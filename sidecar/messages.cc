@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/status_macros.h"
+#include "cachemgr/fields.h"
 #include "sidecar/limits.h"
 
 namespace kvtide::server {
@@ -71,7 +72,8 @@ absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message,
                           .kv_types = message.kv_types(),
                           .model_id = message.model_id(),
                           .backing_limit = message.backing_limit(),
-                          .nvm_noise = message.nvm_noise()};
+                          .nvm_noise = message.nvm_noise(),
+.rewind_tokens = message.rewind_tokens()};
   if (message.has_profile()) options.profile = ProfileFrom(message.profile());
   KVTIDE_ASSIGN_OR_RETURN(options.backing,
                           BackingFor(message.backing(), directory));
@@ -131,29 +133,14 @@ void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
   message.set_backing(IsOnDisk(options) ? kDiskBacking : options.backing);
   message.set_backing_limit(options.backing_limit);
   message.set_nvm_noise(options.nvm_noise);
+  message.set_rewind_tokens(options.rewind_tokens);
 }
 
 void ToMessage(const CacheStats& stats, v1::Stats& message) {
-  message.set_tokens_seen(stats.tokens_seen);
-  message.set_sealed_tokens(stats.sealed_tokens);
-  message.set_budget_bytes(stats.budget_bytes);
-  message.set_used_bytes(stats.used_bytes);
-  message.set_peak_bytes(stats.peak_bytes);
-  message.set_hot_bytes(stats.hot_bytes);
-  message.set_warm_bytes(stats.warm_bytes);
-  message.set_overhead_bytes(stats.overhead_bytes);
-  message.set_scratch_bytes(stats.scratch_bytes);
-  message.set_hot_windows(stats.hot_windows);
-  message.set_warm_windows(stats.warm_windows);
-  message.set_cold_windows(stats.cold_windows);
-  message.set_demotions(stats.demotions);
-  message.set_promotions(stats.promotions);
-  message.set_promoted_bytes(stats.promoted_bytes);
-  message.set_backing_bytes(stats.backing_bytes);
-  message.set_backing_limit_bytes(stats.backing_limit_bytes);
-  message.set_recalls(stats.recalls);
-  message.set_backing_read_bytes(stats.backing_read_bytes);
-  message.set_backing_faults(stats.backing_faults);
+  ForEachField<CacheStats>([&](const char* name, auto member) {
+    v1::Stats::GetReflection()->SetInt64(
+        &message, v1::Stats::GetDescriptor()->FindFieldByName(name), stats.*member);
+  });
 }
 
 void ToMessage(const KeptRows& rows, v1::KeptRows& message) {

@@ -27,6 +27,24 @@ std::string RescuePrefix(uint64_t epoch) {
   return absl::StrCat("rescued-", absl::Hex(epoch), "-");
 }
 
+struct Needs {
+  int64_t memory_bytes;
+  int64_t disk_bytes;
+};
+
+// A fork needs as much as a copy, since it may come to share nothing.
+Needs NeedsOf(const Cache& cache) {
+  const CacheStats stats = cache.stats();
+  // The paper's baselines do not charge their bookkeeping to their budget.
+  const int64_t margin =
+      TraitsOf(cache.options().policy).hard_budget ? 0 : stats.budget_bytes / 4;
+  const int64_t on_disk =
+      IsOnDisk(cache.options()) ? stats.backing_limit_bytes : 0;
+  return {std::max(stats.used_bytes, stats.budget_bytes + margin) +
+              stats.backing_limit_bytes - on_disk,
+          on_disk};
+}
+
 }  // namespace
 
 Registry::Registry(RegistryOptions options, SnapshotStore& snapshots,
@@ -93,20 +111,34 @@ void Registry::Close(Session& session) {
 }
 
 absl::StatusOr<Sequence::Reservation> Registry::Reserve(const Cache& cache) {
-  const CacheStats stats = cache.stats();
-  // The paper's baselines do not charge their bookkeeping to their budget.
-  const int64_t margin =
-      TraitsOf(cache.options().policy).hard_budget ? 0 : stats.budget_bytes / 4;
-  const int64_t on_disk =
-      IsOnDisk(cache.options()) ? stats.backing_limit_bytes : 0;
+  const Needs needs = NeedsOf(cache);
   Sequence::Reservation reservation;
   KVTIDE_ASSIGN_OR_RETURN(reservation.slot, sequence_slots_.Take(1));
-  KVTIDE_ASSIGN_OR_RETURN(
-      reservation.memory,
-      memory_.Take(std::max(stats.used_bytes, stats.budget_bytes + margin) +
-                   stats.backing_limit_bytes - on_disk));
-  KVTIDE_ASSIGN_OR_RETURN(reservation.disk, disk_.Take(on_disk));
+  KVTIDE_ASSIGN_OR_RETURN(reservation.memory, memory_.Take(needs.memory_bytes));
+  KVTIDE_ASSIGN_OR_RETURN(reservation.disk, disk_.Take(needs.disk_bytes));
   return reservation;
+}
+
+absl::Status Registry::SetBudget(Sequence& sequence, const std::string& budget) {
+  CacheOptions options = sequence.cache.options();
+  options.budget = budget;
+  KVTIDE_RETURN_IF_ERROR(CheckWithinLimits(options));
+  // An empty cache tells what the budget comes to.
+  KVTIDE_ASSIGN_OR_RETURN(const Cache like,
+                          Cache::Create(options, sequence.cache.pool()));
+  const Needs wanted = NeedsOf(like);
+  auto& [slot, memory, disk] = sequence.reservation;
+  KVTIDE_ASSIGN_OR_RETURN(
+      Quota::Share more_memory,
+      memory_.Take(std::max<int64_t>(0, wanted.memory_bytes - memory.amount())));
+  KVTIDE_ASSIGN_OR_RETURN(
+      Quota::Share more_disk,
+      disk_.Take(std::max<int64_t>(0, wanted.disk_bytes - disk.amount())));
+  KVTIDE_RETURN_IF_ERROR(sequence.cache.SetBudget(budget));
+  const Needs needs = NeedsOf(sequence.cache);
+  memory.Adjust(std::move(more_memory), needs.memory_bytes);
+  disk.Adjust(std::move(more_disk), needs.disk_bytes);
+  return absl::OkStatus();
 }
 
 std::shared_ptr<Sequence> Registry::Admit(Session& session,
@@ -150,6 +182,7 @@ bool Registry::Rescue(Session& session, bool last_try) {
     // A store that is down costs one timeout, and not one for each sequence.
     absl::Status parked =
         absl::IsUnavailable(status) ? status : absl::OkStatus();
+    if (parks && parked.ok()) parked = UndoHalfStep(sequence->cache);
     if (parks && parked.ok()) {
       const absl::StatusOr<std::string> snapshot = sequence->cache.Save();
       parked = snapshot.ok() ? snapshots_.Put(session.tenant(),

@@ -52,6 +52,9 @@ class Registry {
 
   // Reserves the room for a cache like this one.
   absl::StatusOr<Sequence::Reservation> Reserve(const Cache& cache);
+  // Changes a budget and its reservation, or neither. The caller holds the
+  // sequence's mutex.
+  absl::Status SetBudget(Sequence& sequence, const std::string& budget);
   std::shared_ptr<Sequence> Admit(Session& session,
                                   Sequence::Reservation reservation,
                                   Cache cache);

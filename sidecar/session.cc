@@ -12,6 +12,13 @@ absl::Status NoSuchSequence(uint64_t id) {
                                           "; it may be parked or released"));
 }
 
+absl::Status UndoHalfStep(Cache& cache) {
+  const CacheStats stats = cache.stats();
+  return stats.whole_tokens == stats.tokens_seen
+             ? absl::OkStatus()
+             : cache.Truncate(stats.whole_tokens);
+}
+
 Sequence::Sequence(uint64_t id, std::string rescue_name,
                    Reservation reservation, Cache cache, Metrics& metrics)
     : id(id),

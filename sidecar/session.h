@@ -42,7 +42,7 @@ struct Sequence {
 
   const uint64_t id;
   const std::string rescue_name;
-  const Reservation reservation;
+  Reservation reservation;  // It changes only under the mutex.
   Cache cache;
   std::atomic<uint64_t> last_step = 0;
 
@@ -106,6 +106,9 @@ class Session : public std::enable_shared_from_this<Session> {
 };
 
 absl::Status NoSuchSequence(uint64_t id);
+
+// Evens out the layers of a cache whose client stopped between two of them.
+absl::Status UndoHalfStep(Cache& cache);
 
 }  // namespace kvtide::server
 

@@ -23,6 +23,7 @@ add_executable(kvtide_tests
   cachemgr/cache_test.cc
   cachemgr/input_test.cc
   cachemgr/model_test.cc
+  cachemgr/naive_model.cc
   cachemgr/pool_test.cc
   cachemgr/snapshot_test.cc
   cachemgr/surface.cc

@@ -1,11 +1,10 @@
 #include "cachemgr/internal/budget.h"
 
 #include <algorithm>
-#include <cstdint>
-#include <vector>
+#include <cmath>
 
-#include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "cachemgr/internal/sliding.h"
 #include "cachemgr/size.h"
 
 namespace kvtide::internal {
@@ -21,40 +20,57 @@ int64_t RecentWindowsAt(const Layout& layout, int64_t tokens) {
 
 // For a policy that keeps every window: the most that the cache is charged on
 // the way to every layer having at least `tokens`.
-int64_t ChargeKeepingAll(const PageStore& pages, Pins pins, int64_t tokens) {
-  const Layout& layout = pages.layout();
+int64_t ChargeKeepingAll(const PageTable& table, Pins pins, int64_t tokens) {
+  const Layout& layout = table.layout();
   int64_t charge = layout.fixed_bytes + PinBytes(pins);
   for (int l = 0; l < std::ssize(layout.layers); ++l) {
     const LayerLayout& layer = layout.layers[l];
     const int64_t coded = layer.rung_bytes.back();
     const int64_t hot = std::max(layer.rung_bytes[kHot], coded);
     const auto charge_at = [&](int64_t length) {
-      const int32_t first = FirstReachable(pages, l, length);
+      const int32_t first = FirstReachable(table, l, length);
       const int32_t end = layout.geometry.Windows(length);
       const int32_t recent = std::clamp(layout.new_policy->FirstRecent(length),
                                         first, std::max(first, end));
       const int64_t pinned = CountPinned(pins, {first, recent});
       return (recent - first - pinned) * coded + (end - recent + pinned) * hot;
     };
-    const int64_t now = pages.table().layers[l].tokens;
+    const int64_t now = table.layers()[l].tokens;
     charge += layer.kv_heads *
               std::max(charge_at(now), charge_at(std::max(now, tokens)));
   }
   return charge;
 }
 
+// And the most that sliding layers add to that, by keeping windows for an undo.
+int64_t ChargeForUndo(const PageTable& table, int64_t tokens) {
+  const Layout& layout = table.layout();
+  const int32_t whole = layout.geometry.Windows(table.FewestTokens());
+  int64_t charge = 0;
+  for (int l = 0; l < std::ssize(layout.layers); ++l) {
+    const LayerTable& layer = table.layers()[l];
+    const int32_t end = std::min(
+        whole, FirstReachable(table, l, std::max(layer.tokens, tokens)));
+    charge += std::max(0, end - layer.slid_windows) *
+              layout.layers[l].DearestWindows();
+  }
+  return charge;
+}
+
 // For a policy that makes room: the charge of all that it may not move. Pinned
 // windows count from now on if they are living or still to come.
-int64_t ChargeUnmovable(const PageStore& pages, Pins pins) {
-  const Layout& layout = pages.layout();
+int64_t ChargeUnmovable(const PageTable& table, Pins pins, int64_t most_tokens) {
+  const Layout& layout = table.layout();
   int64_t charge = layout.minimum_bytes + PinBytes(pins);
-  for (int l = 0; l < std::ssize(layout.layers); ++l) {
-    const LayerTable& layer = pages.table().layers[l];
-    const int32_t seen = layout.geometry.Windows(layer.tokens);
+  for (int l = 0; l < std::ssize(layout.layers) && !pins.empty(); ++l) {
+    const LayerTable& layer = table.layers()[l];
+    const int32_t full =
+        layout.geometry.FullWindows(std::min(layer.tokens, most_tokens));
     for (const HeadTable& head : layer.heads) {
-      int64_t pinned = CountPinned(pins, {seen, INT32_MAX});
+      int64_t pinned = CountPinned(pins, {full, INT32_MAX});
       for (const WindowRange& pin : pins) {
-        pinned += head.SlotOf(pin.end) - head.SlotOf(pin.first);
+        pinned += head.SlotOf(std::min(pin.end, full)) -
+                  head.SlotOf(std::min(pin.first, full));
       }
       charge += pinned * layout.layers[l].rung_bytes[kHot];
     }
@@ -62,67 +78,140 @@ int64_t ChargeUnmovable(const PageStore& pages, Pins pins) {
   return charge;
 }
 
-// With no hard budget: the most that routing can add to a layer's charge, if
-// every window were hot and kept its codes too.
-int64_t PromotionRoom(const PageStore& pages, int layer,
-                      int64_t added_windows) {
-  const LayerLayout& layout = pages.layout().layers[layer];
-  const int64_t windows =
-      std::ssize(pages.table().layers[layer].heads.front().windows);
-  return layout.kv_heads * (windows + added_windows) *
-         (layout.rung_bytes[kHot] + layout.rung_bytes.back());
+// The charge of the windows that growing a layer to `tokens` would list.
+int64_t ChargeOfNew(const PageTable& table, int layer, int64_t tokens) {
+  const Layout& layout = table.layout();
+  const int32_t open = layout.geometry.FullWindows(table.layers()[layer].tokens);
+  int64_t windows = 0;
+  for (const HeadTable& head : table.layers()[layer].heads) {
+    windows += layout.geometry.Windows(tokens) - open - (head.Find(open) ? 1 : 0);
+  }
+  return windows * layout.layers[layer].rung_bytes[kHot];
 }
 
-absl::Status CannotKeepAll(const Layout& layout, int64_t tokens,
-                           int64_t charge) {
+// That of the recent windows that the other layers will add.
+int64_t ChargeOfLayersToCome(const PageTable& table, int layer, int64_t tokens) {
+  const Layout& layout = table.layout();
+  int64_t charge = 0;
+  for (int l = 0; l < std::ssize(layout.layers); ++l) {
+    const int64_t now = table.layers()[l].tokens;
+    if (l == layer || now >= tokens) continue;
+    const int64_t growth =
+        RecentWindowsAt(layout, tokens) - RecentWindowsAt(layout, now);
+    charge += std::max<int64_t>(0, growth) * layout.layers[l].kv_heads *
+              layout.layers[l].rung_bytes[kHot];
+  }
+  return charge;
+}
+
+// The most that a policy writes in making room; see Policy::Route.
+int64_t WrittenToFree(const Layout& layout, int64_t shortfall_bytes) {
+  if (shortfall_bytes <= 0) return 0;
+  int64_t window = 0;
+  for (const LayerLayout& layer : layout.layers) {
+    window = std::max(window, layer.rung_bytes[kHot]);
+  }
+  const auto freed = static_cast<double>(shortfall_bytes + 2 * window);
+  const double ratio = layout.most_written_for_freed;
+  return std::llround(freed *
+                      (layout.options.backing.empty() ? ratio : 2 * ratio + 1));
+}
+
+// With no hard budget: the most that routing can write in a layer, if every
+// window were to go hot and keep its codes too.
+int64_t WrittenToPromote(const PageTable& table, int layer, int64_t new_bytes) {
+  const LayerLayout& costs = table.layout().layers[layer];
+  const int64_t windows = costs.kv_heads * std::ssize(table.head(layer, 0).windows) +
+                          new_bytes / costs.rung_bytes[kHot];
+  return windows * (costs.rung_bytes[kHot] + costs.rung_bytes.back());
+}
+
+absl::Status CannotKeepAll(const Layout& layout, int64_t budget_bytes,
+                           int64_t tokens, int64_t charge) {
   return absl::ResourceExhaustedError(
-      absl::StrCat("budget is ", FormatBytes(layout.budget_bytes), ", but ",
-                   tokens, " tokens need ", charge, " bytes (",
-                   FormatBytes(charge), ") and the ", layout.options.policy,
+      absl::StrCat("budget is ", FormatBytes(budget_bytes), ", but ", tokens,
+                   " tokens need ", charge, " bytes (", FormatBytes(charge),
+                   ") and the ", layout.options.policy,
                    " policy never deletes; raise budget, choose "
                    "narrower kv_types or use the adaptive policy"));
 }
 
+absl::StatusOr<StepBudget> BudgetKeepingAll(const PageTable& table,
+                                            int64_t budget_bytes, int layer,
+                                            int64_t tokens, int64_t new_bytes) {
+  const Layout& layout = table.layout();
+  // Counting every layer makes the first layer of a token the one that fails.
+  const int64_t charge = ChargeKeepingAll(table, table.pins(), tokens);
+  if (charge > budget_bytes)
+    return CannotKeepAll(layout, budget_bytes, tokens, charge);
+  const int64_t with_undo = charge + ChargeForUndo(table, tokens);
+  const int64_t aged =
+      layout.new_policy->FirstRecent(tokens) -
+      layout.new_policy->FirstRecent(table.layers()[layer].tokens);
+  return StepBudget{
+      .room = {std::min(with_undo, budget_bytes),
+               new_bytes + aged * layout.layers[layer].DearestWindows()},
+      .can_keep_undo = with_undo <= budget_bytes};
+}
+
 }  // namespace
 
-int64_t SealedAt(const PageStore& pages, int layer, int64_t tokens) {
-  const Layout& layout = pages.layout();
-  const int32_t recent = layout.new_policy->FirstRecent(tokens);
-  return std::max({pages.table().layers[layer].sealed,
-                   tokens - layout.geometry.recent_tokens,
-                   recent > 0 ? layout.geometry.Start(recent) : 0});
-}
-
-int32_t FirstReachable(const PageStore& pages, int layer, int64_t tokens) {
-  const Layout& layout = pages.layout();
-  return layout.geometry.FullWindows(
-      layout.layers[layer].spec.FirstVisible(SealedAt(pages, layer, tokens)));
-}
-
-absl::StatusOr<int64_t> RoomForStep(const PageStore& pages, int layer,
-                                    int64_t tokens) {
-  const Layout& layout = pages.layout();
-  const LayerLayout& costs = layout.layers[layer];
-  const int64_t before = pages.table().layers[layer].tokens;
-  const int64_t added =
-      layout.geometry.Windows(tokens) - layout.geometry.Windows(before);
+absl::StatusOr<StepBudget> BudgetStep(const PageTable& table,
+                                      int64_t budget_bytes, int layer,
+                                      int64_t tokens) {
+  const Layout& layout = table.layout();
+  const int64_t new_bytes = ChargeOfNew(table, layer, tokens);
+  const int64_t charge = table.charged_bytes() + new_bytes;
+  absl::StatusOr<StepBudget> step = StepBudget();
   switch (layout.accounting) {
     case Accounting::kMakesRoom:
-      return std::min(layout.budget_bytes,
-                      pages.charged_bytes() +
-                          added * costs.kv_heads * costs.rung_bytes[kHot]);
-    case Accounting::kSlots:
-      return pages.charged_bytes() + PromotionRoom(pages, layer, added);
-    case Accounting::kKeepsAll:
+      step->room = {std::min(charge, budget_bytes), new_bytes};
+      if (charge <= budget_bytes) break;
+      step->room.written_bytes +=
+          WrittenToFree(layout, charge - budget_bytes +
+                                    ChargeOfLayersToCome(table, layer, tokens));
       break;
+    case Accounting::kSlots:
+      step->room.written_bytes = WrittenToPromote(table, layer, new_bytes);
+      step->room.total_bytes = table.charged_bytes() + step->room.written_bytes;
+      break;
+    case Accounting::kKeepsAll:
+      step = BudgetKeepingAll(table, budget_bytes, layer, tokens, new_bytes);
+      if (!step.ok()) return step;
   }
-  // Counting every layer makes the first layer of a token the one that fails.
-  const int64_t charge = ChargeKeepingAll(pages, pages.table().pins, tokens);
-  if (charge <= layout.budget_bytes) return charge;
-  return CannotKeepAll(layout, tokens, charge);
+  if (table.layers()[layer].tokens < layout.geometry.sink_tokens) {
+    step->room.written_bytes += layout.fixed_bytes;
+  }
+  return step;
 }
 
-absl::StatusOr<int64_t> MostRoom(const Layout& layout, int64_t tokens) {
+int64_t Shortfall(const PageTable& table, int64_t budget_bytes, int layer) {
+  const int64_t excess = table.charged_bytes() - budget_bytes;
+  if (table.layout().accounting != Accounting::kMakesRoom || excess <= 0)
+    return 0;
+  return excess +
+         ChargeOfLayersToCome(table, layer, table.layers()[layer].tokens);
+}
+
+Room RoomToRefit(const PageTable& table, int64_t budget_bytes,
+                 int64_t charge_bytes, int64_t written_bytes) {
+  const Layout& layout = table.layout();
+  const int64_t total =
+      layout.hard_budget() ? std::min(charge_bytes, budget_bytes) : charge_bytes;
+  if (layout.accounting == Accounting::kMakesRoom) {
+    written_bytes += WrittenToFree(layout, charge_bytes - budget_bytes);
+  }
+  return {std::max(total, table.charged_bytes()), written_bytes};
+}
+
+int64_t LeastBudget(const PageTable& table, Pins pins, int64_t most_tokens) {
+  return table.layout().accounting == Accounting::kKeepsAll
+             ? ChargeKeepingAll(table, pins, 0)
+             : ChargeUnmovable(table, pins, most_tokens);
+}
+
+absl::StatusOr<int64_t> MostRoom(const Layout& layout, int64_t budget_bytes,
+                                 int64_t tokens) {
   if (!layout.hard_budget()) {
     return absl::FailedPreconditionError(
         absl::StrCat("the ", layout.options.policy,
@@ -136,49 +225,19 @@ absl::StatusOr<int64_t> MostRoom(const Layout& layout, int64_t tokens) {
           : windows;
   int64_t charge = layout.fixed_bytes;
   for (const LayerLayout& layer : layout.layers) {
-    const int64_t coded = layer.rung_bytes.back();
-    charge += layer.kv_heads * (hot * std::max(layer.rung_bytes[kHot], coded) +
-                                (windows - hot) * coded);
+    charge += hot * layer.DearestWindows() +
+              (windows - hot) * layer.kv_heads * layer.rung_bytes.back();
   }
-  if (keeps_all && charge > layout.budget_bytes)
-    return CannotKeepAll(layout, tokens, charge);
-  return std::min(charge, layout.budget_bytes);
+  if (keeps_all && charge > budget_bytes)
+    return CannotKeepAll(layout, budget_bytes, tokens, charge);
+  return std::min(charge, budget_bytes);
 }
 
-absl::StatusOr<int64_t> RoomForPins(const PageStore& pages, Pins pins) {
-  const Layout& layout = pages.layout();
-  int64_t room = pages.charged_bytes() + PinBytes(pins);
-  for (int l = 0; l < std::ssize(layout.layers); ++l) {
-    const int32_t seen =
-        layout.geometry.Windows(pages.table().layers[l].tokens);
-    room += CountPinned(pins, {0, seen}) * layout.layers[l].kv_heads *
-            layout.layers[l].rung_bytes[kHot];
-  }
-  const int64_t needed = layout.accounting == Accounting::kKeepsAll
-                             ? ChargeKeepingAll(pages, pins, 0)
-                             : ChargeUnmovable(pages, pins);
-  if (needed > layout.budget_bytes) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "budget is ", FormatBytes(layout.budget_bytes),
-        ", but with this pin the cache needs ", needed, " bytes (",
-        FormatBytes(needed), "); raise budget or pin fewer tokens"));
-  }
-  return layout.hard_budget() ? std::min(room, layout.budget_bytes) : room;
-}
-
-int64_t Shortfall(const PageStore& pages, int64_t tokens) {
-  const Layout& layout = pages.layout();
-  int64_t shortfall = pages.charged_bytes() - layout.budget_bytes;
-  if (layout.accounting != Accounting::kMakesRoom || shortfall <= 0) return 0;
-  for (int l = 0; l < std::ssize(layout.layers); ++l) {
-    const int64_t now = pages.table().layers[l].tokens;
-    if (now >= tokens) continue;
-    const int64_t growth =
-        RecentWindowsAt(layout, tokens) - RecentWindowsAt(layout, now);
-    shortfall += std::max<int64_t>(0, growth) * layout.layers[l].kv_heads *
-                 layout.layers[l].rung_bytes[kHot];
-  }
-  return shortfall;
+absl::Status OverBudget(int64_t budget_bytes, absl::string_view what,
+                        int64_t bytes, absl::string_view remedy) {
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "budget is ", FormatBytes(budget_bytes), ", but ", what,
+      " the cache needs ", bytes, " bytes (", FormatBytes(bytes), "); ", remedy));
 }
 
 }  // namespace kvtide::internal

@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "cachemgr/size.h"
 #include "kernels/format.h"
 #include "kernels/half.h"
 #include "kernels/page.h"
@@ -121,8 +122,8 @@ absl::Status CheckMagnitude(absl::string_view field, int layer, float magnitude,
 // held so.
 absl::string_view F16Remedy(const LayerLayout& layer, kernels::Role role) {
   const auto is_f16 = [&](const Storage& rung) {
-    return rung.format(role) == kernels::Format::kF16 ||
-           kernels::CodecOf(rung.format(role)).has_f16_range;
+    return rung.formats[role] == kernels::Format::kF16 ||
+           kernels::CodecOf(rung.formats[role]).has_f16_range;
   };
   if (is_f16(layer.rungs.front())) return "set hot_dtype to bf16 or f32";
   return std::any_of(layer.rungs.begin(), layer.rungs.end(), is_f16)
@@ -143,6 +144,8 @@ absl::Status CheckPoolOptions(const PoolOptions& options) {
   KVTIDE_RETURN_IF_ERROR(CheckRange("threads", options.threads, 0, 1024));
   KVTIDE_RETURN_IF_ERROR(
       CheckRange("extent_bytes", options.extent_bytes, 64, 1 << 30));
+  KVTIDE_RETURN_IF_ERROR(CheckRange("max_bytes", options.max_bytes.value_or(kMaxBytes),
+                                    options.extent_bytes, kMaxBytes));
   if (options.extent_bytes % 64 != 0) {
     return absl::InvalidArgumentError(absl::StrCat(
         "extent_bytes is ", options.extent_bytes, ", not a multiple of 64"));
@@ -168,6 +171,8 @@ absl::Status CheckCacheOptions(const CacheOptions& options,
       "sink_tokens", options.sink_tokens.value_or(0), 0, kMaxHotTokens));
   KVTIDE_RETURN_IF_ERROR(
       CheckRange("recent_tokens", options.recent_tokens, 0, kMaxHotTokens));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckRange("rewind_tokens", options.rewind_tokens, 0, kMaxTokens));
   if (!options.kv_types.empty() &&
       policy.accounting != eviction::Accounting::kKeepsAll) {
     return absl::InvalidArgumentError(

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "cachemgr/internal/head_windows.h"
 #include "kernels/format.h"
 
 namespace kvtide::internal {
@@ -15,8 +16,8 @@ namespace {
 
 using kernels::Role;
 
-// An upper bound on the lists that a step makes for each window: its view and
-// report, the policy's candidate, and its moves.
+// An upper bound on the lists that a step makes for each window: its report,
+// the policy's candidate, its moves, and spare room in the table.
 constexpr int64_t kListBytesPerWindow = 256;
 
 TierSpan LivingSpan(const Storage& storage, int64_t start, int64_t end,
@@ -24,8 +25,8 @@ TierSpan LivingSpan(const Storage& storage, int64_t start, int64_t end,
   return {start,
           end,
           storage.hot() ? Tier::kHot : Tier::kWarm,
-          std::string(kernels::FormatName(storage.format(Role::kKeys))),
-          std::string(kernels::FormatName(storage.format(Role::kValues))),
+          std::string(kernels::FormatName(storage.formats.keys)),
+          std::string(kernels::FormatName(storage.formats.values)),
           score,
           storage.total_bytes()};
 }
@@ -39,31 +40,33 @@ kernels::Page FloatPage(std::byte* rows, size_t row, int dim) {
 
 }  // namespace
 
-CacheStats CollectStats(const PageStore& pages, const PoolState& pool) {
-  const Layout& layout = pages.layout();
-  const PageTable& table = pages.table();
+CacheStats CollectStats(const Sequence& sequence) {
+  const Layout& layout = *sequence.layout;
+  const PageTable& table = sequence.table;
+  const ExactPages& exact = sequence.exact;
   CacheStats stats = {
       .tokens_seen = table.MostTokens(),
       .sealed_tokens = table.Sealed(),
-      .budget_bytes = layout.budget_bytes,
-      .used_bytes = pages.used_bytes(),
-      .peak_bytes = table.peak_bytes,
-      .scratch_bytes = pool.backend().scratch_bytes() + kStagingBytes +
-                       table.peak_windows * kListBytesPerWindow +
-                       pages.exact().scratch_bytes(),
-      .demotions = table.demotions,
-      .promotions = table.promotions,
-      .promoted_bytes = table.promoted_bytes,
-      .backing_bytes = pages.exact().bytes(),
-      .backing_limit_bytes = layout.backing_limit_bytes,
-      .recalls = pages.exact().counts().recalls,
-      .backing_read_bytes = pages.exact().counts().read_bytes,
-      .backing_faults = pages.exact().counts().faults};
-  for (size_t l = 0; l < table.layers.size(); ++l) {
+      .budget_bytes = sequence.limits.budget_bytes,
+      .used_bytes = sequence.used_bytes(),
+      .peak_bytes = table.counts().peak_bytes,
+      .scratch_bytes = sequence.pool.scratch_bytes() +
+                       table.counts().peak_windows * kListBytesPerWindow +
+                       exact.scratch_bytes(),
+      .demotions = table.counts().demotions,
+      .promotions = table.counts().promotions,
+      .promoted_bytes = table.counts().promoted_bytes,
+      .backing_bytes = exact.bytes(),
+      .backing_limit_bytes = sequence.limits.backing_bytes,
+      .recalls = exact.counts().recalls,
+      .backing_read_bytes = exact.counts().read_bytes,
+      .backing_faults = exact.counts().faults,
+      .whole_tokens = table.FewestTokens()};
+  for (size_t l = 0; l < table.layers().size(); ++l) {
     const LayerLayout& layer = layout.layers[l];
-    for (const HeadTable& head : table.layers[l].heads) {
+    for (const HeadTable& head : table.layers()[l].heads) {
       stats.hot_bytes += std::ssize(head.sinks) * layer.sinks.total_bytes();
-      stats.cold_windows += layout.geometry.Windows(table.layers[l].tokens) -
+      stats.cold_windows += layout.geometry.Windows(table.layers()[l].tokens) -
                             std::ssize(head.windows);
       for (const eviction::Window& window : head.windows) {
         const Storage& storage = layer.rungs[window.rung];
@@ -73,34 +76,32 @@ CacheStats CollectStats(const PageStore& pages, const PoolState& pool) {
       }
     }
   }
-  for (const auto& [id, codes] : table.kept_codes) {
+  for (const auto& [id, codes] : table.kept_codes()) {
     stats.warm_bytes += layout.layers[id.layer].rungs[codes.rung].total_bytes();
   }
   stats.overhead_bytes = stats.used_bytes - stats.hot_bytes - stats.warm_bytes;
   return stats;
 }
 
-std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head) {
-  const eviction::Geometry& geometry = pages.layout().geometry;
-  const LayerLayout& formats = pages.layout().layers[layer];
-  const LayerTable& table = pages.table().layers[layer];
+std::vector<TierSpan> ListTiers(const Sequence& sequence, int layer, int head) {
+  const eviction::Geometry& geometry = sequence.layout->geometry;
+  const LayerLayout& formats = sequence.layout->layers[layer];
+  const LayerTable& table = sequence.table.layers()[layer];
   std::vector<TierSpan> spans;
   int64_t covered = std::min<int64_t>(geometry.sink_tokens, table.tokens);
   if (covered > 0) {
     spans.push_back(LivingSpan(formats.sinks, 0, covered, 0));
-    spans.back().bytes *= pages.layout().sink_pages();
+    spans.back().bytes *= sequence.layout->sink_pages();
   }
   for (const eviction::Window& window : table.heads[head].windows) {
-    const int64_t start = geometry.Start(window.index);
+    const int64_t start = geometry.Start(window.index) + window.skipped;
     if (covered < start) spans.push_back({covered, start, Tier::kCold});
     covered = std::min(geometry.Start(window.index + 1), table.tokens);
     spans.push_back(
         LivingSpan(formats.rungs[window.rung], start, covered, window.mass));
-    const auto& exact = pages.exact().entries();
-    if (const auto it = exact.find({layer, head, window.index});
-        it != exact.end()) {
+    if (const auto* exact = sequence.exact.Find({layer, head, window.index})) {
       spans.back().backed = true;
-      spans.back().recalls = it->second.recalls;
+      spans.back().recalls = exact->recalls;
     }
   }
   if (covered < table.tokens)
@@ -108,12 +109,14 @@ std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head) {
   return spans;
 }
 
-absl::StatusOr<KeptRows> ReadRows(const PageStore& pages,
-                                  kernels::Backend& backend, int layer,
+absl::StatusOr<KeptRows> ReadRows(const Sequence& sequence, int layer,
                                   int head) {
-  const kernels::AttentionSpec& spec = pages.layout().layers[layer].spec;
-  std::vector<kernels::WindowView> views;
-  pages.AppendViews(layer, head, views);
+  const kernels::AttentionSpec& spec = sequence.layout->layers[layer].spec;
+  kernels::Backend& backend = sequence.backend();
+  const HeadWindows windows(sequence, head,
+                            {layer, sequence.table.layers()[layer].tokens});
+  std::vector<kernels::WindowView> views(windows.size());
+  windows.View(0, views);
   KeptRows rows;
   for (const kernels::WindowView& view : views) {
     for (int t = 0; t < view.tokens; ++t) {

@@ -6,20 +6,16 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "cachemgr/internal/page_store.h"
-#include "cachemgr/internal/pool_state.h"
+#include "cachemgr/internal/sequence.h"
 #include "cachemgr/stats.h"
-#include "kernels/backend.h"
 
 namespace kvtide::internal {
 
-CacheStats CollectStats(const PageStore& pages, const PoolState& pool);
+CacheStats CollectStats(const Sequence& sequence);
 
-std::vector<TierSpan> ListTiers(const PageStore& pages, int layer, int head);
-
-absl::StatusOr<KeptRows> ReadRows(const PageStore& pages,
-                                  kernels::Backend& backend, int layer,
-                                  int head);
+// For these two, the statistics must be up to date.
+std::vector<TierSpan> ListTiers(const Sequence& sequence, int layer, int head);
+absl::StatusOr<KeptRows> ReadRows(const Sequence& sequence, int layer, int head);
 
 }  // namespace kvtide::internal
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -26,11 +27,15 @@ namespace {
 
 using kernels::Format;
 
-// Allowances for the objects that every cache has, and every layer. They must
-// never grow, or a snapshot of a full cache would be over its budget.
+// What is charged for the objects of a cache, and of each layer, rung and head.
+// If one grew, a snapshot of a full cache would lose bits on being loaded.
 constexpr int64_t kObjectBytes = 1024;
 constexpr int64_t kLayerBytes = 192;
-static_assert(sizeof(LayerTable) + sizeof(LayerLayout) <= kLayerBytes);
+constexpr int64_t kRungBytes = 28;
+constexpr int64_t kHeadBytes = 72;
+static_assert(sizeof(LayerTable) + sizeof(LayerLayout) <= kLayerBytes &&
+              sizeof(Storage) + sizeof(int64_t) <= kRungBytes &&
+              sizeof(HeadTable) <= kHeadBytes);
 // Room for every living window, even if all are on the lowest rung.
 constexpr int64_t kDefaultBackingBudgets = 16;
 
@@ -81,14 +86,12 @@ absl::StatusOr<int64_t> BackingLimit(const CacheOptions& options,
 
 Storage StorageOf(const kernels::AttentionSpec& spec, Format keys,
                   Format values, int tokens) {
-  Storage storage = {.formats = {keys, values}};
-  for (const kernels::Role role : kRoles) {
-    const auto [codes, scales] =
-        kernels::BytesOf(storage.format(role), spec.Shape(role, 0, tokens));
-    storage.bytes[CodesPart(role)] = codes;
-    storage.bytes[ScalesPart(role)] = scales;
-  }
-  return storage;
+  const auto bytes = [&](Format format, kernels::Role role) {
+    return kernels::BytesOf(format, spec.Shape(role, 0, tokens));
+  };
+  return {{keys, values},
+          {bytes(keys, kernels::Role::kKeys),
+           bytes(values, kernels::Role::kValues)}};
 }
 
 absl::StatusOr<Format> FormatFor(const std::string& name, int dim,
@@ -104,8 +107,8 @@ absl::StatusOr<Format> FormatFor(const std::string& name, int dim,
 
 absl::Status CheckNoiseIsUsed(const Layout& layout) {
   const auto has_nvm = [](const LayerLayout& layer) {
-    return std::ranges::count(layer.rungs.back().formats, "nvm4",
-                              kernels::FormatName) > 0;
+    const auto [keys, values] = layer.rungs.back().formats;
+    return FormatName(keys) == "nvm4" || FormatName(values) == "nvm4";
   };
   if (layout.options.nvm_noise.empty() ||
       std::ranges::any_of(layout.layers, has_nvm))
@@ -156,12 +159,15 @@ absl::Status AddLayers(Layout& layout) {
 
 absl::Status PlanSlabs(Layout& layout, int64_t extent_bytes) {
   std::vector<int> sizes;
-  for (const LayerLayout& layer : layout.layers) {
-    sizes.insert(sizes.end(), layer.sinks.bytes.begin(),
-                 layer.sinks.bytes.end());
-    for (const Storage& rung : layer.rungs) {
-      sizes.insert(sizes.end(), rung.bytes.begin(), rung.bytes.end());
+  const auto add = [&](const Storage& storage) {
+    for (const kernels::Role role : kRoles) {
+      sizes.push_back(storage.bytes[role].codes);
+      sizes.push_back(storage.bytes[role].scales);
     }
+  };
+  for (const LayerLayout& layer : layout.layers) {
+    add(layer.sinks);
+    std::ranges::for_each(layer.rungs, add);
   }
   const int largest = *std::max_element(sizes.begin(), sizes.end());
   if (largest > extent_bytes) {
@@ -173,11 +179,27 @@ absl::Status PlanSlabs(Layout& layout, int64_t extent_bytes) {
   return absl::OkStatus();
 }
 
+double MostWrittenForFreed(const SlabPlan& slabs, const LayerLayout& layer) {
+  double most = 0;
+  for (size_t from = 0; from < layer.rungs.size(); ++from) {
+    for (size_t to = from + 1; to < layer.rungs.size(); ++to) {
+      const int64_t freed = layer.rung_bytes[from] - layer.rung_bytes[to];
+      if (freed <= 0) continue;
+      double written = 0;
+      for (const kernels::Role role : kRoles) {
+        if (layer.rungs[from].formats[role] != layer.rungs[to].formats[role])
+          written += slabs.Cost(layer.rungs[to].bytes[role]);
+      }
+      most = std::max(most, written / static_cast<double>(freed));
+    }
+  }
+  return most;
+}
+
 void PriceLayers(Layout& layout) {
   const auto cost = [&](const Storage& storage) {
-    int64_t bytes = 0;
-    for (const int part : storage.bytes) bytes += layout.slabs.Cost(part);
-    return bytes;
+    return layout.slabs.Cost(storage.bytes.keys) +
+           layout.slabs.Cost(storage.bytes.values);
   };
   layout.bookkeeping_bytes = kObjectBytes + layout.new_policy->state_bytes() +
                              layout.slabs.BookkeepingBytes();
@@ -189,10 +211,12 @@ void PriceLayers(Layout& layout) {
     for (const Storage& rung : layer.rungs) {
       layer.rung_bytes.push_back(cost(rung) + kEntryBytes);
     }
+    layout.most_written_for_freed = std::max(
+        layout.most_written_for_freed, MostWrittenForFreed(layout.slabs, layer));
     const int64_t sink_pages = int64_t{layer.kv_heads} * layout.sink_pages();
     layout.bookkeeping_bytes += static_cast<int64_t>(
-        kLayerBytes + layer.rungs.size() * (sizeof(Storage) + sizeof(int64_t)) +
-        layer.kv_heads * sizeof(HeadTable) + sink_pages * sizeof(WindowBlocks));
+        kLayerBytes + layer.rungs.size() * kRungBytes +
+        layer.kv_heads * kHeadBytes + sink_pages * sizeof(WindowBlocks));
     sink_bytes += sink_pages * cost(layer.sinks);
     hot_window_bytes += layer.kv_heads * layer.rung_bytes[eviction::kHot];
   }
@@ -228,14 +252,8 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
   layout->geometry = {kind->window_tokens, *options.sink_tokens,
                       options.recent_tokens};
   layout->accounting = kind->accounting;
-  KVTIDE_ASSIGN_OR_RETURN(layout->budget_bytes,
-                          SizeOrShare("budget", options.budget, options));
-  KVTIDE_ASSIGN_OR_RETURN(layout->backing_limit_bytes,
-                          BackingLimit(options, layout->budget_bytes));
   eviction::PolicyOptions policy = {.geometry = layout->geometry,
-                                    .budget_bytes = layout->budget_bytes,
                                     .kv_types = options.kv_types,
-                                    .has_backing = !options.backing.empty(),
                                     .weights = ErrorWeightsOf(options)};
   for (const LayerOptions& layer : options.layers) {
     policy.layers.push_back(ShapeOf(layer));
@@ -246,15 +264,38 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
   KVTIDE_RETURN_IF_ERROR(CheckNoiseIsUsed(*layout));
   KVTIDE_RETURN_IF_ERROR(PlanSlabs(*layout, extent_bytes));
   PriceLayers(*layout);
-  if (layout->budget_bytes < layout->minimum_bytes) {
-    return absl::OutOfRangeError(absl::StrCat(
-        "budget is ", FormatBytes(layout->budget_bytes),
-        ", but the sinks and recent tokens of ", layout->layers.size(),
-        " layers need a minimum of ", layout->minimum_bytes, " bytes (",
-        FormatBytes(layout->minimum_bytes),
-        "); raise budget or lower recent_tokens"));
-  }
   return layout;
+}
+
+absl::StatusOr<Limits> LimitsOf(const Layout& layout,
+                                const CacheOptions& options) {
+  Limits limits;
+  KVTIDE_ASSIGN_OR_RETURN(limits.budget_bytes,
+                          SizeOrShare("budget", options.budget, options));
+  KVTIDE_ASSIGN_OR_RETURN(limits.backing_bytes,
+                          BackingLimit(options, limits.budget_bytes));
+  if (limits.budget_bytes >= layout.minimum_bytes) return limits;
+  return absl::OutOfRangeError(absl::StrCat(
+      "budget is ", FormatBytes(limits.budget_bytes),
+      ", but the sinks and recent tokens of ", layout.layers.size(),
+      " layers need a minimum of ", layout.minimum_bytes, " bytes (",
+      FormatBytes(layout.minimum_bytes),
+      "); raise budget or lower recent_tokens"));
+}
+
+bool MeanTheSame(const Layout& a, const Layout& b) {
+  const auto meaning = [](const Layout& layout) {
+    const CacheOptions& o = layout.options;
+    std::vector<ByRole<Format>> formats;
+    for (const LayerLayout& layer : layout.layers) {
+      for (const Storage& rung : layer.rungs) formats.push_back(rung.formats);
+    }
+    return std::tuple(
+        o.layers, o.policy, o.sink_tokens, o.recent_tokens, o.rewind_tokens,
+        o.backing.empty(), formats, layout.nvm,
+        o.profile ? o.profile->layers : std::vector<LayerProfile>());
+  };
+  return meaning(a) == meaning(b);
 }
 
 }  // namespace kvtide::internal

@@ -1,8 +1,10 @@
-// Everything that follows from a cache's options: formats, sizes and costs.
+// Everything that follows from a cache's options: formats, sizes, costs and
+// limits.
 
 #ifndef KVTIDE_CACHEMGR_INTERNAL_LAYOUT_H_
 #define KVTIDE_CACHEMGR_INTERNAL_LAYOUT_H_
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -10,10 +12,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "cachemgr/internal/arena.h"
+#include "cachemgr/internal/memory/slab_plan.h"
 #include "cachemgr/options.h"
 #include "eviction/policy.h"
 #include "kernels/attention.h"
+#include "kernels/format.h"
 #include "kernels/formats/nvm.h"
 #include "kernels/page.h"
 #include "kernels/rope.h"
@@ -23,41 +26,52 @@ namespace kvtide::internal {
 inline constexpr std::array kRoles = {kernels::Role::kKeys,
                                       kernels::Role::kValues};
 
-// A window is up to four blocks: key codes, key scales, value codes and value
-// scales.
-inline constexpr int kParts = 4;
-constexpr int CodesPart(kernels::Role role) {
-  return 2 * static_cast<int>(role);
-}
-constexpr int ScalesPart(kernels::Role role) { return CodesPart(role) + 1; }
+// Something for the keys of a window, and the same for its values.
+template <typename T>
+struct ByRole {
+  bool operator==(const ByRole&) const = default;
+
+  T& operator[](kernels::Role role) {
+    return role == kernels::Role::kKeys ? keys : values;
+  }
+  const T& operator[](kernels::Role role) const {
+    return role == kernels::Role::kKeys ? keys : values;
+  }
+
+  T keys{};
+  T values{};
+};
 
 // How a window is held on one rung.
 struct Storage {
-  kernels::Format format(kernels::Role role) const {
-    return formats[static_cast<int>(role)];
+  bool hot() const { return IsHot(formats.keys) && IsHot(formats.values); }
+  int total_bytes() const {
+    return bytes.keys.codes + bytes.keys.scales + bytes.values.codes +
+           bytes.values.scales;
   }
-  bool hot() const {
-    return kernels::IsHot(formats[0]) && kernels::IsHot(formats[1]);
-  }
-  int total_bytes() const { return bytes[0] + bytes[1] + bytes[2] + bytes[3]; }
 
-  std::array<kernels::Format, 2> formats{};  // By role.
-  std::array<int, kParts> bytes{};
+  ByRole<kernels::Format> formats;
+  ByRole<kernels::PageBytes> bytes;
 };
 
-using PartAddresses = std::array<std::byte*, kParts>;
-
 struct LayerLayout {
-  kernels::WindowView View(const Storage& storage, const PartAddresses& parts,
-                           int64_t position, int tokens) const {
-    const auto page = [&](kernels::Role role, int64_t dim) {
-      const kernels::Format format = storage.format(role);
-      return kernels::Page{
-          parts[CodesPart(role)], parts[ScalesPart(role)],
-          IsHot(format) ? dim * ElementBytes(HotDType(format)) : 0, format};
-    };
-    return {page(kernels::Role::kKeys, spec.key_dim),
-            page(kernels::Role::kValues, spec.value_dim), position, tokens};
+  kernels::Page PageAt(const Storage& storage, kernels::Role role,
+                       std::byte* codes, std::byte* scales = nullptr) const {
+    const kernels::Format format = storage.formats[role];
+    const int64_t dim =
+        role == kernels::Role::kKeys ? spec.key_dim : spec.value_dim;
+    return {codes, scales,
+            IsHot(format) ? dim * ElementBytes(HotDType(format)) : 0, format};
+  }
+  // The part of a page that so many tokens fill.
+  kernels::PageBytes UsedBytes(const Storage& storage, kernels::Role role,
+                               int tokens) const {
+    return kernels::BytesOf(storage.formats[role], spec.Shape(role, 0, tokens));
+  }
+  const Storage& hot() const { return rungs[eviction::kHot]; }
+  // Of a window in every head, on the rung that costs the most.
+  int64_t DearestWindows() const {
+    return kv_heads * std::max(rung_bytes.front(), rung_bytes.back());
   }
 
   int kv_heads = 0;
@@ -78,7 +92,8 @@ struct Layout {
     return kernels::CeilDiv(geometry.sink_tokens, geometry.window_tokens);
   }
 
-  CacheOptions options;  // With the defaults filled in.
+  // With the defaults filled in. The budget may have been changed since.
+  CacheOptions options;
   eviction::Geometry geometry;
   eviction::Accounting accounting{};
   std::unique_ptr<const eviction::Policy> new_policy;
@@ -87,8 +102,8 @@ struct Layout {
   std::vector<LayerLayout> layers;
   SlabPlan slabs;
 
-  int64_t budget_bytes = 0;
-  int64_t backing_limit_bytes = 0;
+  // The most that a demotion writes, for each byte that it frees.
+  double most_written_for_freed = 0;
   // The memory of an empty cache.
   int64_t bookkeeping_bytes = 0;
   // What is charged before any window: that, the sinks, and the slabs' slack.
@@ -97,9 +112,26 @@ struct Layout {
   int64_t minimum_bytes = 0;
 };
 
+// What may change while a cache lives.
+struct Limits {
+  bool operator==(const Limits&) const = default;
+
+  int64_t budget_bytes = 0;
+  int64_t backing_bytes = 0;
+};
+
 // Checks the options, for a pool with extents of the given size.
 absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
                                                          int64_t extent_bytes);
+
+// Reads and checks the budget and backing_limit of `options`, which are
+// otherwise the layout's.
+absl::StatusOr<Limits> LimitsOf(const Layout& layout,
+                                const CacheOptions& options);
+
+// Whether caches with these would behave alike, however their options were
+// written and wherever their backing stores are.
+bool MeanTheSame(const Layout& a, const Layout& b);
 
 }  // namespace kvtide::internal
 

@@ -1,40 +1,39 @@
-// The record of a sequence's living windows. Plain data: a deleted window has
-// no entry, and a copy of the table is a copy of the record.
+// Which window of a sequence is on which rung, in which blocks, and what they
+// are charged. It holds only numbers: a deleted window has no entry, and a copy
+// of the table is a copy of the record.
 
 #ifndef KVTIDE_CACHEMGR_INTERNAL_PAGE_TABLE_H_
 #define KVTIDE_CACHEMGR_INTERNAL_PAGE_TABLE_H_
 
-#include <algorithm>
-#include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <span>
 #include <vector>
 
-#include "cachemgr/internal/arena.h"
+#include "absl/functional/function_ref.h"
 #include "cachemgr/internal/layout.h"
+#include "cachemgr/internal/memory/relocation.h"
+#include "cachemgr/internal/memory/slab_plan.h"
+#include "cachemgr/internal/pins.h"
 #include "eviction/policy.h"
 
 namespace kvtide::internal {
 
-using WindowBlocks = std::array<Block, kParts>;
-inline constexpr WindowBlocks kNoBlocks = {kNoBlock, kNoBlock, kNoBlock,
-                                           kNoBlock};
+using WindowBlocks = ByRole<PageBlocks>;
+inline constexpr WindowBlocks kNoBlocks;
 
 inline constexpr int64_t kEntryBytes =
     sizeof(eviction::Window) + sizeof(WindowBlocks);
 
 struct HeadTable {
   // The place of the first window whose index is at least `index`.
-  int SlotOf(int32_t index) const {
-    return static_cast<int>(
-        std::partition_point(
-            windows.begin(), windows.end(),
-            [&](const eviction::Window& w) { return w.index < index; }) -
-        windows.begin());
-  }
+  int SlotOf(int32_t index) const;
+  // That of the window itself, if it is living.
+  std::optional<int> Find(int32_t index) const;
 
-  // Two columns of one table, in order of index, with no spare capacity. Within
-  // a step, a window that is still in the caller's memory has kNoBlocks.
+  // Two columns of one table, in order of index. Within a step, a window that
+  // is still in the caller's memory has kNoBlocks.
   std::vector<eviction::Window> windows;
   std::vector<WindowBlocks> blocks;
   std::vector<WindowBlocks> sinks;
@@ -42,14 +41,11 @@ struct HeadTable {
 
 struct LayerTable {
   int64_t tokens = 0;
-  int64_t sealed = 0;  // The least length that truncation can reach.
+  // No token from here on has been demoted or deleted.
+  int64_t sealed = 0;
+  // In a sliding layer, the windows before this one have been dropped.
+  int32_t slid_windows = 0;
   std::vector<HeadTable> heads;
-};
-
-// The windows [first, end).
-struct WindowRange {
-  int32_t first = 0;
-  int32_t end = 0;
 };
 
 struct WindowId {
@@ -63,7 +59,7 @@ struct WindowId {
 // The warm form that a promoted window keeps, so that demoting it again adds no
 // error.
 struct KeptCodes {
-  WindowBlocks blocks = kNoBlocks;
+  WindowBlocks blocks;
   eviction::Rung rung = eviction::kHot;
 };
 
@@ -71,32 +67,119 @@ struct KeptCodes {
 inline constexpr int64_t kKeptEntryBytes =
     sizeof(WindowId) + sizeof(KeptCodes) + 4 * sizeof(void*);
 
-struct PageTable {
-  int64_t MostTokens() const {
-    int64_t tokens = 0;
-    for (const LayerTable& layer : layers)
-      tokens = std::max(tokens, layer.tokens);
-    return tokens;
+// The tokens of a window or a page of sinks, in consecutive rows from the first.
+struct TokenRun {
+  int64_t position = 0;
+  int tokens = 0;
+};
+
+class PageTable {
+ public:
+  struct Counts {
+    int64_t peak_bytes = 0;
+    int64_t peak_windows = 0;  // Listed at once, the caller's included.
+    int64_t demotions = 0;
+    int64_t promotions = 0;
+    int64_t promoted_bytes = 0;
+  };
+
+  explicit PageTable(const Layout& layout);
+  // From a snapshot: these have no blocks yet.
+  PageTable(const Layout& layout, std::vector<LayerTable> layers,
+            std::vector<WindowRange> pins,
+            std::map<WindowId, KeptCodes> kept_codes, const Counts& counts);
+
+  const Layout& layout() const { return *layout_; }
+  const std::vector<LayerTable>& layers() const { return layers_; }
+  const HeadTable& head(int layer, int head) const {
+    return layers_[layer].heads[head];
+  }
+  // The window that a move names, wherever the move would take it.
+  const eviction::Window& window(const eviction::Move& at) const {
+    return head(at.layer, at.head).windows[at.slot];
+  }
+  const WindowBlocks& blocks(const eviction::Move& at) const {
+    return head(at.layer, at.head).blocks[at.slot];
+  }
+  WindowId IdOf(const eviction::Move& at) const {
+    return {at.layer, at.head, window(at).index};
+  }
+  Pins pins() const { return pins_; }
+  const std::map<WindowId, KeptCodes>& kept_codes() const { return kept_; }
+  const Counts& counts() const { return counts_; }
+
+  int64_t MostTokens() const;
+  int64_t FewestTokens() const;
+  int64_t Sealed() const;
+
+  // A coded window is whole, even while truncation is reopening it.
+  TokenRun RunOf(int layer, const eviction::Window& window) const {
+    const int64_t start = layout_->geometry.Start(window.index);
+    int64_t end = start + layout_->geometry.window_tokens;
+    if (window.rung == eviction::kHot)
+      end = std::min(end, layers_[layer].tokens);
+    return {start + window.skipped,
+            static_cast<int>(end - start) - window.skipped};
+  }
+  TokenRun SinkRun(int layer, int page) const;
+
+  // The most that the listed windows can take, stored or not.
+  int64_t charged_bytes() const {
+    return layout_->fixed_bytes + window_bytes_ + PinBytes(pins_);
+  }
+  // The memory of the table itself, and of the sequence's other objects.
+  int64_t own_bytes() const;
+
+  // For updating statistics.
+  std::span<eviction::Window> statistics(int layer, int head) {
+    return layers_[layer].heads[head].windows;
   }
 
-  int64_t Sealed() const {
-    int64_t sealed = 0;
-    for (const LayerTable& layer : layers)
-      sealed = std::max(sealed, layer.sealed);
-    return sealed;
+  // Takes a layer to `tokens`, and lists its new windows as hot and not stored.
+  void Grow(int layer, int64_t tokens);
+  // The length below which Grow would seal the layer.
+  int64_t SealedAt(int layer, int64_t tokens) const;
+  // Takes every layer back to at most `tokens`. The windows that would be left
+  // with none must have been deleted.
+  void Shorten(int64_t tokens);
+  void NoteSlid(int layer, int32_t windows);
+
+  void AddSinks(int layer, int head, const WindowBlocks& blocks);
+  void SetSinks(int layer, int head, int page, const WindowBlocks& blocks) {
+    layers_[layer].heads[head].sinks[page] = blocks;
   }
+  void SetBlocks(const eviction::Move& at, const WindowBlocks& blocks);
+  // A deleted window keeps its slot until EraseDeleted.
+  void SetRung(const eviction::Move& move);
+  void EraseDeleted(int layer, int head);
 
-  std::vector<LayerTable> layers;
-  std::vector<WindowRange> pins;  // In order, and apart.
-  std::map<WindowId, KeptCodes> kept_codes;
+  void KeepCodes(const WindowId& id, const KeptCodes& codes);
+  std::optional<KeptCodes> TakeKeptCodes(const WindowId& id);
 
-  int64_t stored_windows = 0;  // Those with blocks.
-  int64_t window_bytes = 0;    // What all windows and kept codes are charged.
-  int64_t peak_bytes = 0;
-  int64_t peak_windows = 0;  // Listed at once, the caller's included.
-  int64_t demotions = 0;
-  int64_t promotions = 0;
-  int64_t promoted_bytes = 0;
+  void SetPins(std::vector<WindowRange> pins);
+  void NotePeak(int64_t used_bytes) {
+    counts_.peak_bytes = std::max(counts_.peak_bytes, used_bytes);
+  }
+  void ForgetPeak() { counts_.peak_bytes = 0; }
+
+  void Relocate(const Relocation& relocation);
+  // Visits all that has blocks or awaits them: for each layer and head the sinks
+  // and then the windows, and then the kept codes.
+  void ForEachWindow(
+      absl::FunctionRef<void(const LayerLayout& layer, const Storage& storage,
+                             WindowBlocks& blocks, TokenRun run)>
+          visit);
+
+ private:
+  int64_t KeptCharge(int layer, eviction::Rung rung) const;
+
+  const Layout* layout_;
+  std::vector<LayerTable> layers_;
+  std::vector<WindowRange> pins_;
+  std::map<WindowId, KeptCodes> kept_;
+  int64_t stored_windows_ = 0;  // Those with blocks.
+  int64_t window_bytes_ = 0;    // What all windows and kept codes are charged.
+  Counts counts_;
 };
 
 }  // namespace kvtide::internal

@@ -8,9 +8,13 @@
 #include <span>
 #include <vector>
 
-#include "cachemgr/internal/page_table.h"
-
 namespace kvtide::internal {
+
+// The windows [first, end).
+struct WindowRange {
+  int32_t first = 0;
+  int32_t end = 0;
+};
 
 using Pins = std::span<const WindowRange>;
 
@@ -28,6 +32,18 @@ inline std::vector<WindowRange> WithPin(Pins pins, WindowRange added) {
                                        return pin.first < added.first;
                                      }),
                 added);
+  result.shrink_to_fit();
+  return result;
+}
+
+inline std::vector<WindowRange> WithoutPin(Pins pins, WindowRange removed) {
+  std::vector<WindowRange> result;
+  for (const WindowRange& pin : pins) {
+    if (pin.first < removed.first)
+      result.push_back({pin.first, std::min(pin.end, removed.first)});
+    if (pin.end > removed.end)
+      result.push_back({std::max(pin.first, removed.end), pin.end});
+  }
   result.shrink_to_fit();
   return result;
 }

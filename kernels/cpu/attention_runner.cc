@@ -16,7 +16,8 @@ constexpr int64_t kWaveFloats = int64_t{2 << 20} / sizeof(float);
 
 void AttentionRunner::Run(std::span<const HeadJob> jobs) {
   for (const HeadJob& job : jobs) {
-    *job.report = {.windows = std::vector<WindowMass>(job.windows.size())};
+    *job.report = {std::vector<WindowMass>(job.windows->size()),
+                   std::vector(job.windows->size(), kUnseen)};
     for (int64_t token = 0; token < job.queries.tokens;) {
       const QueryBlock block(job, token);
       if (wave_floats_ + block.scratch_floats() > kWaveFloats) RunWave();
@@ -52,7 +53,7 @@ void AttentionRunner::RunWave() {
                          const auto [b, span] = tasks[i];
                          Workspace& workspace = thread_scratch_[thread];
                          workspace.Rewind();
-                         isa_.attend(wave_[b].Task(span), workspace);
+                         isa_.attend(wave_[b].Task(span, workspace), workspace);
                          if (--unfinished[b] > 0) return;
                          wave_[b].Merge(isa_, workspace);
                          if (wave_[b].whole()) wave_[b].AddToReport();

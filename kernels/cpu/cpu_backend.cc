@@ -9,9 +9,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <numeric>
 #include <span>
 #include <system_error>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -48,6 +50,36 @@ float MeanSquare(const Isa& isa, const Page& page, const PageShape& shape,
   return std::accumulate(squares, squares + width, 0.0F) /
          (tokens * static_cast<float>(shape.dim));
 }
+
+// Every report is whole as soon as its work has been given.
+class PromptReports final : public ReportQueue {
+ public:
+  void Expect(int layer, int64_t /*arrangement*/,
+              std::span<HeadJob> heads) override {
+    const HeadJob& job = heads.front();
+    reports_.push_back({layer, job.position, job.position + job.queries.tokens,
+                        std::vector<HeadReport>(heads.size())});
+    for (size_t h = 0; h < heads.size(); ++h) {
+      heads[h].report = &reports_.back().heads[h];
+    }
+  }
+
+  std::span<WindowMoments> ExpectMoments(LayerReport blank) override {
+    return reports_.emplace_back(std::move(blank)).moments;
+  }
+
+  std::optional<LayerReport> Take() override {
+    if (reports_.empty()) return std::nullopt;
+    LayerReport oldest = std::move(reports_.front());
+    reports_.pop_front();
+    return oldest;
+  }
+
+  void Await() override {}
+
+ private:
+  std::deque<LayerReport> reports_;
+};
 
 }  // namespace
 
@@ -99,6 +131,24 @@ std::optional<float> CpuBackend::Magnitude(const Tokens& rows) {
     }
   }
   return std::bit_cast<float>(*std::max_element(largest, largest + width));
+}
+
+std::unique_ptr<ReportQueue> CpuBackend::NewReportQueue() {
+  return std::make_unique<PromptReports>();
+}
+
+void CpuBackend::Attend(std::span<const HeadJob> jobs) {
+  std::unique_lock lock(mutex_);
+  if (idle_runners_.empty()) idle_runners_.emplace_back(isa_, threads_);
+  std::list<AttentionRunner> borrowed;
+  borrowed.splice(borrowed.end(), idle_runners_, idle_runners_.begin());
+  lock.unlock();
+  AttentionRunner& runner = borrowed.front();
+  const int64_t bytes_before = runner.scratch_bytes();
+  runner.Run(jobs);
+  scratch_bytes_ += runner.scratch_bytes() - bytes_before;
+  lock.lock();
+  idle_runners_.splice(idle_runners_.begin(), borrowed);
 }
 
 void CpuBackend::Measure(const AttentionSpec& spec,

@@ -1,9 +1,12 @@
 #ifndef KVTIDE_KERNELS_CPU_CPU_BACKEND_H_
 #define KVTIDE_KERNELS_CPU_CPU_BACKEND_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <list>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -20,8 +23,7 @@ namespace kvtide::kernels {
 // Pages in host memory. Every call has finished when it returns.
 class CpuBackend : public Backend {
  public:
-  CpuBackend(const Isa& isa, int threads)
-      : isa_(isa), threads_(threads), attention_(isa, threads_) {}
+  CpuBackend(const Isa& isa, int threads) : isa_(isa), threads_(threads) {}
 
   absl::string_view name() const override { return isa_.name; }
   std::string device() const override { return "cpu"; }
@@ -46,11 +48,8 @@ class CpuBackend : public Backend {
   void Download(std::span<std::byte> to, const std::byte* from) override;
 
   std::optional<float> Magnitude(const Tokens& rows) override;
-  std::unique_ptr<Ledger> OpenLedger(
-      std::span<const HeadJob> /*heads*/) override {
-    return nullptr;
-  }
-  void Attend(std::span<const HeadJob> jobs) override { attention_.Run(jobs); }
+  std::unique_ptr<ReportQueue> NewReportQueue() override;
+  void Attend(std::span<const HeadJob> jobs) override;
   void Measure(const AttentionSpec& spec, std::span<const WindowView> windows,
                std::span<WindowMoments> results) override;
   void Transcode(std::span<const Transcoding> moves) override;
@@ -58,12 +57,15 @@ class CpuBackend : public Backend {
 
   void Synchronize() override {}
 
-  int64_t scratch_bytes() const override { return attention_.scratch_bytes(); }
+  int64_t scratch_bytes() const override { return scratch_bytes_; }
 
  private:
   const Isa& isa_;
   ThreadPool threads_;
-  AttentionRunner attention_;
+  std::mutex mutex_;
+  // Each call of Attend borrows one, so that calls can overlap.
+  std::list<AttentionRunner> idle_runners_;
+  std::atomic<int64_t> scratch_bytes_ = 0;
 };
 
 }  // namespace kvtide::kernels

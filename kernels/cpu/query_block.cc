@@ -18,7 +18,7 @@ constexpr int64_t kMostSpans = 16;
 
 int BlockTokens(const HeadJob& job, int64_t first_token) {
   const int group = job.queries.heads;
-  const int64_t rows = std::clamp<int64_t>(kMostSums / std::ssize(job.windows),
+  const int64_t rows = std::clamp<int64_t>(kMostSums / job.windows->size(),
                                            2 * kFewestChunkRows, kMostRows);
   const int64_t tokens = std::min(job.TokensInPage(first_token), rows / group);
   return tokens * group < kFewestChunkRows ? 1 : static_cast<int>(tokens);
@@ -51,22 +51,23 @@ QueryBlock::QueryBlock(const HeadJob& job, int64_t first_token)
       windows_(job.Visible(first_token, tokens_)),
       spans_(static_cast<int>(std::min(
           kMostSpans,
-          CeilDiv<int64_t>(std::ssize(windows_) * job.spec->window_tokens,
+          CeilDiv<int64_t>(int64_t{windows_.count} * job.spec->window_tokens,
                            kSpanTokens)))) {}
 
 int64_t QueryBlock::operations() const {
   const AttentionSpec& spec = *job_->spec;
   // Reading a page costs about as much as two more rows.
-  return std::ssize(windows_) * spec.window_tokens * (rows() + 2) *
+  return int64_t{windows_.count} * spec.window_tokens * (rows() + 2) *
          (spec.key_dim + spec.value_dim);
 }
 
 int64_t QueryBlock::scratch_floats() const {
   constexpr int kSumsFloats = sizeof(WindowSums) / sizeof(float);
   constexpr int kMassFloats = sizeof(WindowMass) / sizeof(float);
+  constexpr int kPlacementFloats = sizeof(Placement) / sizeof(float);
   return RoundUp<int64_t>(
       int64_t{spans_} * rows() * (value_width() + 1) +
-          std::ssize(windows_) * (rows() * kSumsFloats + kMassFloats),
+          int64_t{windows_.count} * (rows() * kSumsFloats + kMassFloats + kPlacementFloats),
       16);
 }
 
@@ -74,16 +75,22 @@ void QueryBlock::Bind(float* scratch) {
   outputs_ = scratch;
   maxima_ = outputs_ + int64_t{spans_} * rows() * value_width();
   sums_ = reinterpret_cast<WindowSums*>(maxima_ + spans_ * rows());
-  masses_ = reinterpret_cast<WindowMass*>(sums_ + windows_.size() * rows());
+  masses_ = reinterpret_cast<WindowMass*>(sums_ + int64_t{windows_.count} * rows());
+  placements_ = reinterpret_cast<Placement*>(masses_ + windows_.count);
 }
 
-SpanTask QueryBlock::Task(int span) const {
-  const size_t first = windows_.size() * span / spans_;
-  const size_t end = windows_.size() * (span + 1) / spans_;
+SpanTask QueryBlock::Task(int span, Workspace& workspace) const {
+  const int64_t first = int64_t{windows_.count} * span / spans_;
+  const int64_t end = int64_t{windows_.count} * (span + 1) / spans_;
+  const std::span views(workspace.Take<WindowView>(end - first), end - first);
+  job_->windows->View(static_cast<int>(windows_.first + first), views);
+  std::ranges::transform(views, placements_ + first, [](const WindowView& view) {
+    return Placement{static_cast<int32_t>(view.position), view.tokens};
+  });
   return {.spec = job_->spec,
           .queries = job_->queries.SliceTokens(first_token_, tokens_),
           .position = position(),
-          .windows = windows_.subspan(first, end - first),
+          .windows = views,
           .output = outputs_ + int64_t{span} * rows() * value_width(),
           .max = maxima_ + span * rows(),
           .sums = sums_ + first * rows()};
@@ -106,7 +113,7 @@ void QueryBlock::Merge(const Isa& isa, Workspace& workspace) {
         .factor = 1,
         .total = has_sinks ? std::exp(job_->sink_logits[r % group] - max) : 0};
   }
-  for (size_t w = 0; w < windows_.size(); ++w) {
+  for (int64_t w = 0; w < windows_.count; ++w) {
     for (int r = 0; r < rows; ++r) {
       WindowSums& sums = sums_[w * rows + r];
       const float factor = row_state[r].Factor(sums.max);
@@ -131,7 +138,7 @@ void QueryBlock::Merge(const Isa& isa, Workspace& workspace) {
     isa.store_row(merged, job_->spec->value_dim, job_->output.dtype,
                   job_->output.Row(first_token_ + r / group, r % group));
   }
-  for (size_t w = 0; w < windows_.size(); ++w) {
+  for (int64_t w = 0; w < windows_.count; ++w) {
     WindowMass drawn;
     for (int r = 0; r < rows; ++r) {
       const WindowSums& sums = sums_[w * rows + r];
@@ -163,11 +170,11 @@ void QueryBlock::AddToReport() const {
   const AttentionSpec& spec = *job_->spec;
   HeadReport& report = *job_->report;
   report.totals.query_energy += query_energy_;
-  WindowMass* totals =
-      report.windows.data() + (windows_.data() - job_->windows.data());
+  WindowMass* totals = report.windows.data() + windows_.first;
   const int64_t query_page = spec.PageOf(position());
-  for (size_t w = 0; w < windows_.size(); ++w) {
-    const int64_t page = spec.PageOf(windows_[w].position);
+  for (int64_t w = 0; w < windows_.count; ++w) {
+    report.positions[windows_.first + w] = placements_[w].position;
+    const int64_t page = spec.PageOf(placements_[w].position);
     if (page < 0) continue;
     totals[w].mass += masses_[w].mass;
     totals[w].peak = std::max(totals[w].peak, masses_[w].peak);
@@ -178,7 +185,7 @@ void QueryBlock::AddToReport() const {
     report.totals.square_by_age[bucket] += masses_[w].far_square;
     // A window may come in two parts: one stored, one the caller's.
     report.totals.pairs_by_age[bucket] +=
-        static_cast<double>(tokens_ * windows_[w].tokens) / spec.window_tokens;
+        static_cast<double>(tokens_ * placements_[w].tokens) / spec.window_tokens;
   }
 }
 

@@ -27,12 +27,17 @@ class QueryBlock {
 
   // The steps, in order. Only the tasks may run at the same time.
   void Bind(float* scratch);
-  SpanTask Task(int span) const;
+  SpanTask Task(int span, Workspace& workspace) const;
   // Writes the block's part of the job's output.
   void Merge(const Isa& isa, Workspace& workspace);
   void AddToReport() const;
 
  private:
+  struct Placement {
+    int32_t position;
+    int32_t tokens;
+  };
+
   int rows() const { return tokens_ * job_->queries.heads; }
   int value_width() const { return PaddedDim(job_->spec->value_dim); }
   int64_t position() const { return job_->position + first_token_; }
@@ -41,7 +46,7 @@ class QueryBlock {
   const HeadJob* job_;
   int64_t first_token_;
   int tokens_;
-  std::span<const WindowView> windows_;
+  WindowRun windows_;
   int spans_;
   double query_energy_ = 0;
 
@@ -50,6 +55,7 @@ class QueryBlock {
   float* maxima_ = nullptr;       // [spans, rows]
   WindowSums* sums_ = nullptr;    // [windows, rows]
   WindowMass* masses_ = nullptr;  // [windows], with squares near and far.
+  Placement* placements_ = nullptr;     // [windows]
 };
 
 }  // namespace kvtide::kernels

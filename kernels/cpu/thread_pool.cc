@@ -1,68 +1,108 @@
 #include "kernels/cpu/thread_pool.h"
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <tuple>
+#include <vector>
 
 namespace kvtide::kernels {
 namespace {
 
 // About 100 microseconds of work, or a few times what a wake-up costs.
 constexpr int64_t kOperationsPerThread = 2'000'000;
+// A worker's last index mostly ends sooner than a sleeper could be woken.
+constexpr std::chrono::microseconds kLongestSpin(200);
+
+struct Loop {
+  void TakeIndices(int thread) {
+    for (int64_t i = next++; i < count; i = next++) body(i, thread);
+  }
+
+  ThreadPool::Body body;
+  int64_t count;
+  int wanted;  // Workers that may still join.
+  std::atomic<int64_t> next = 0;
+  std::atomic<int> busy = 0;
+};
 
 }  // namespace
 
-ThreadPool::~ThreadPool() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
+class ThreadPool::Workers {
+ public:
+  ~Workers() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_all();
+    for (std::thread& thread : threads_) thread.join();
   }
-  wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
-}
+
+  void Run(Loop& loop) {
+    std::unique_lock lock(mutex_);
+    while (std::ssize(threads_) < loop.wanted) {
+      threads_.emplace_back(&Workers::Work, this);
+    }
+    wanting_.push_back(&loop);
+    lock.unlock();
+    wake_.notify_all();
+    loop.TakeIndices(0);
+    const auto patience = std::chrono::steady_clock::now() + kLongestSpin;
+    while (loop.busy > 0 && std::chrono::steady_clock::now() < patience) {
+      std::this_thread::yield();
+    }
+    lock.lock();
+    // A worker that wakes only now is not waited for.
+    std::erase(wanting_, &loop);
+    idle_.wait(lock, [&] { return loop.busy == 0; });
+  }
+
+ private:
+  void Work() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      wake_.wait(lock, [&] { return stopping_ || !wanting_.empty(); });
+      if (stopping_) return;
+      Loop& loop = *wanting_.front();
+      const int thread = loop.wanted--;
+      if (loop.wanted == 0) wanting_.erase(wanting_.begin());
+      ++loop.busy;
+      lock.unlock();
+      loop.TakeIndices(thread);
+      lock.lock();
+      if (--loop.busy == 0) idle_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;  // Guards what follows, and each loop's `wanted`.
+  std::condition_variable wake_;
+  std::condition_variable idle_;
+  std::vector<std::thread> threads_;
+  std::vector<Loop*> wanting_;
+  bool stopping_ = false;
+};
+
+ThreadPool::ThreadPool(int threads)
+    : threads_(threads),
+      workers_(std::make_unique<Workers>()),
+      after_fork_([this] {
+        // The parent's workers are not here to be joined.
+        std::ignore = workers_.release();
+        workers_ = std::make_unique<Workers>();
+      }) {}
+
+ThreadPool::~ThreadPool() = default;
 
 void ThreadPool::ParallelFor(int64_t count, int64_t operations, Body body) {
-  const int helpers = static_cast<int>(
-      std::min({int64_t{threads_}, count, operations / kOperationsPerThread}) -
-      1);
-  count_ = count;
-  next_ = 0;
-  if (helpers <= 0) {
-    TakeIndices(body, 0);
-    return;
-  }
-  while (std::ssize(workers_) < helpers) {
-    workers_.emplace_back(&ThreadPool::Work, this, workers_.size() + 1);
-  }
-  std::unique_lock lock(mutex_);
-  body_ = &body;
-  wanted_ = helpers;
-  lock.unlock();
-  wake_.notify_all();
-  TakeIndices(body, 0);
-  lock.lock();
-  wanted_ = 0;  // A worker that wakes only now is not waited for.
-  idle_.wait(lock, [&] { return busy_ == 0; });
-  body_ = nullptr;
-}
-
-void ThreadPool::Work(int thread) {
-  std::unique_lock lock(mutex_);
-  while (true) {
-    wake_.wait(lock, [&] { return stopping_ || wanted_ > 0; });
-    if (stopping_) return;
-    --wanted_;
-    ++busy_;
-    const Body body = *body_;
-    lock.unlock();
-    TakeIndices(body, thread);
-    lock.lock();
-    if (--busy_ == 0) idle_.notify_one();
-  }
-}
-
-void ThreadPool::TakeIndices(Body body, int thread) {
-  for (int64_t i = next_++; i < count_; i = next_++) body(i, thread);
+  const int64_t threads =
+      std::min({int64_t{threads_}, count, operations / kOperationsPerThread});
+  Loop loop = {body, count, static_cast<int>(threads) - 1};
+  if (threads > 1) return workers_->Run(loop);
+  loop.TakeIndices(0);
 }
 
 }  // namespace kvtide::kernels

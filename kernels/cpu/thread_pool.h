@@ -2,14 +2,12 @@
 #define KVTIDE_KERNELS_CPU_THREAD_POOL_H_
 
 #include <algorithm>
-#include <atomic>
-#include <condition_variable>
 #include <cstdint>
-#include <mutex>
+#include <memory>
 #include <thread>
-#include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "base/after_fork.h"
 
 namespace kvtide::kernels {
 
@@ -20,13 +18,14 @@ inline int DefaultThreads() {
 
 // Runs loops on the calling thread and on workers. The workers start at the
 // first loop that is worth sharing, and sleep between loops: they share their
-// cores with the model's own threads.
+// cores with the model's own threads. Thread-safe: loops that run at once share
+// the workers, and none waits for another.
 class ThreadPool {
  public:
-  // `thread` is below threads(), and no two running calls have the same one.
+  // `thread` is below threads(), and differs between a loop's running calls.
   using Body = absl::FunctionRef<void(int64_t index, int thread)>;
 
-  explicit ThreadPool(int threads) : threads_(threads) {}
+  explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -35,25 +34,15 @@ class ThreadPool {
 
   // Calls `body` for each index below `count`, and waits for all of them.
   // `operations` is a rough count of the whole loop's multiply-adds, which
-  // decides how many threads are worth waking. Not thread-safe.
+  // decides how many threads are worth waking.
   void ParallelFor(int64_t count, int64_t operations, Body body);
 
  private:
-  void Work(int thread);
-  void TakeIndices(Body body, int thread);
+  class Workers;
 
   const int threads_;
-  std::vector<std::thread> workers_;
-  int64_t count_ = 0;
-  std::atomic<int64_t> next_ = 0;
-
-  std::mutex mutex_;  // Guards what follows.
-  std::condition_variable wake_;
-  std::condition_variable idle_;
-  const Body* body_ = nullptr;
-  int wanted_ = 0;  // Workers that may still join the loop.
-  int busy_ = 0;
-  bool stopping_ = false;
+  std::unique_ptr<Workers> workers_;
+  AfterFork after_fork_;
 };
 
 }  // namespace kvtide::kernels

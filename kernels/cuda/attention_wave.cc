@@ -5,14 +5,14 @@
 #include <span>
 #include <vector>
 
-#include "kernels/cuda/device_ledger.h"
+#include "kernels/cuda/device_table.h"
 
 namespace kvtide::kernels::cuda {
 namespace {
 
 constexpr int64_t kMostBlocks = 2048;
 static_assert(kMostBlocks * (sizeof(QueryBlock) + sizeof(JobPart)) <
-              Parcel::kBytes / 4);
+              LaunchData::kBytes / 4);
 
 // One sequence of 32,768 tokens and 8 KV heads decodes in 512 thread blocks,
 // which is a few for each multiprocessor. A chunk has its rows to fill them.
@@ -29,17 +29,16 @@ constexpr int kFewestChunkRows = 8;
 QueryBlock AttentionWave::BlockAt(const HeadJob& job,
                                   int64_t first_token) const {
   const int group = job.queries.heads;
-  const int64_t row_bytes = std::ssize(job.windows) * sizeof(WindowSums) +
+  const int64_t row_bytes = job.windows->size() * sizeof(WindowSums) +
                             kMostChunkSpans * (dim_ + 4) * sizeof(float);
   int64_t tokens = std::min(job.TokensInPage(first_token),
                             kScratchBytes / (row_bytes * group));
   if (tokens * group < kFewestChunkRows) tokens = 1;
-  const std::span<const WindowView> seen = job.Visible(first_token, tokens);
-  const auto windows = static_cast<int>(seen.size());
+  const auto [first_window, windows] = job.Visible(first_token, tokens);
   return {.first_token = first_token,
           .tokens = static_cast<int>(tokens),
           .rows = static_cast<int>(tokens) * group,
-          .first_window = static_cast<int>(seen.data() - job.windows.data()),
+          .first_window = first_window,
           .windows = windows,
           .spans = tokens == 1 ? std::min(kMostDecodeSpans,
                                           CeilDiv(windows, kDecodeSpanWindows))
@@ -67,20 +66,24 @@ bool AttentionWave::Fits(int64_t scratch_bytes, int64_t blocks) const {
 }
 
 const Job* AttentionWave::Describe(const HeadJob& job) {
+  const auto& head = static_cast<const DeviceHead&>(*job.report);
+  std::vector<WindowView> passing(job.windows->size() - head.lasting);
+  job.windows->View(head.lasting, passing);
   Job described = {
       .spec = *job.spec,
-      .rope = parcel_.Add(job.spec->rope),
+      .rope = data_.Add(job.spec->rope),
       .queries = job.queries,
       .fresh = job.fresh,
       .output = job.output,
-      .sink_logits = parcel_.Add(job.sink_logits),
+      .sink_logits = data_.Add(job.sink_logits),
       .position = job.position,
-      .lasting = job.lasting_windows,
-      .other_windows = parcel_.Add(job.windows.subspan(job.lasting_windows))};
+      .lasting = head.lasting,
+      .lasting_windows = head.device_windows,
+      .other_windows = data_.Add(std::span<const WindowView>(passing)),
+      .masses = head.device_masses,
+      .totals = head.device_totals};
   described.spec.rope = nullptr;
-  static_cast<const DeviceLedger*>(job.ledger)
-      ->Bind(job.ledger_head, described);
-  return parcel_.Add(std::span<const Job>(&described, 1));
+  return data_.Add(std::span<const Job>(&described, 1));
 }
 
 void AttentionWave::Add(const HeadJob& job) {
@@ -90,7 +93,7 @@ void AttentionWave::Add(const HeadJob& job) {
        token += blocks.back().tokens) {
     bytes = PlaceScratch(blocks.emplace_back(BlockAt(job, token)), bytes);
   }
-  if (!Fits(bytes, std::ssize(blocks)) || parcel_.crowded()) Launch();
+  if (!Fits(bytes, std::ssize(blocks)) || data_.crowded()) Launch();
   const Job* described = nullptr;
   for (QueryBlock& block : blocks) {
     const int64_t needed = PlaceScratch(block, 0);
@@ -109,7 +112,7 @@ void AttentionWave::Add(const HeadJob& job) {
 
 void AttentionWave::Launch() {
   if (blocks_.empty()) return;
-  const QueryBlock* items = parcel_.Add(std::span<const QueryBlock>(blocks_));
+  const QueryBlock* items = data_.Add(std::span<const QueryBlock>(blocks_));
   const auto count = static_cast<int>(blocks_.size());
   KernelLaunch decode = {Kernel::kDecode, dim_, {0, 0, count}, items};
   KernelLaunch chunk = {Kernel::kChunk, dim_, {0, 0, count}, items};
@@ -127,8 +130,8 @@ void AttentionWave::Launch() {
   const KernelLaunch merge = {Kernel::kMerge,
                               dim_,
                               {static_cast<int>(parts.size())},
-                              parcel_.Add(std::span<const JobPart>(parts))};
-  parcel_.Send();
+                              data_.Add(std::span<const JobPart>(parts))};
+  data_.Send();
   for (const KernelLaunch& launch : {decode, chunk, merge}) {
     if (launch.grid.x > 0) queue_.Launch(launch);
   }

@@ -6,7 +6,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/parcel.h"
+#include "kernels/cuda/launch_data.h"
 #include "kernels/cuda/scratch.h"
 #include "kernels/cuda/work_queue.h"
 
@@ -19,8 +19,8 @@ class AttentionWave {
   // Only a single token that needs more makes the scratch grow past this.
   static constexpr int64_t kScratchBytes = 32 << 20;
 
-  AttentionWave(WorkQueue& queue, Parcel& parcel, Scratch& scratch, int dim)
-      : queue_(queue), parcel_(parcel), scratch_(scratch), dim_(dim) {}
+  AttentionWave(WorkQueue& queue, LaunchData& data, Scratch& scratch, int dim)
+      : queue_(queue), data_(data), scratch_(scratch), dim_(dim) {}
 
   void Add(const HeadJob& job);
   void Launch();
@@ -33,7 +33,7 @@ class AttentionWave {
   const Job* Describe(const HeadJob& job);
 
   WorkQueue& queue_;
-  Parcel& parcel_;
+  LaunchData& data_;
   Scratch& scratch_;
   const int dim_;
   std::vector<QueryBlock> blocks_;

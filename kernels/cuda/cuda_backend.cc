@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,8 +15,8 @@
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/attention_wave.h"
-#include "kernels/cuda/device_ledger.h"
-#include "kernels/cuda/parcel.h"
+#include "kernels/cuda/late_reports.h"
+#include "kernels/cuda/launch_data.h"
 #include "kernels/cuda/scratch.h"
 #include "kernels/cuda/work_queue.h"
 #include "kernels/format.h"
@@ -27,27 +28,27 @@ namespace {
 template <typename Item>
 class Batch {
  public:
-  Batch(WorkQueue& queue, Parcel& parcel, Kernel kernel, int dim)
-      : queue_(queue), parcel_(parcel), kernel_(kernel), dim_(dim) {}
+  Batch(WorkQueue& queue, LaunchData& data, Kernel kernel, int dim)
+      : queue_(queue), data_(data), kernel_(kernel), dim_(dim) {}
 
   void Add(const Item& item) {
     items_.push_back(item);
-    if (items_.size() == kMostItems || parcel_.crowded()) Launch();
+    if (items_.size() == kMostItems || data_.crowded()) Launch();
   }
 
   void Launch() {
     if (items_.empty()) return;
-    const Item* items = parcel_.Add(std::span<const Item>(items_));
-    parcel_.Send();
+    const Item* items = data_.Add(std::span<const Item>(items_));
+    data_.Send();
     queue_.Launch({kernel_, dim_, {static_cast<int>(items_.size())}, items});
     items_.clear();
   }
 
  private:
-  static constexpr size_t kMostItems = Parcel::kBytes / 3 / sizeof(Item);
+  static constexpr size_t kMostItems = LaunchData::kBytes / 3 / sizeof(Item);
 
   WorkQueue& queue_;
-  Parcel& parcel_;
+  LaunchData& data_;
   const Kernel kernel_;
   const int dim_;
   std::vector<Item> items_;
@@ -60,8 +61,12 @@ class CudaBackend final : public Backend {
 
   absl::string_view name() const override { return "cuda"; }
   std::string device() const override { return queue_.device().name(); }
-  absl::Status status() const override { return queue_.status(); }
-  void UseStream(Stream stream) override { queue_.UseStream(stream); }
+  absl::Status status() const override {
+    const std::lock_guard lock(mutex_);
+ return queue_.status(); }
+  void UseStream(Stream stream) override {
+    const std::lock_guard lock(mutex_);
+ queue_.UseStream(stream); }
 
   absl::Status CheckSupported(const AttentionSpec& spec,
                               Format format) const override {
@@ -82,23 +87,29 @@ class CudaBackend final : public Backend {
   }
 
   absl::StatusOr<std::byte*> Allocate(int64_t bytes) override {
+    const std::lock_guard lock(mutex_);
     return queue_.Allocate(bytes);
   }
   void Free(std::byte* memory, int64_t bytes) override {
+    const std::lock_guard lock(mutex_);
     queue_.Free(memory, bytes);
   }
   void Discard(std::byte* /*memory*/, int64_t /*bytes*/) override {}
 
   absl::StatusOr<std::byte*> AllocateOnHost(int64_t bytes) override {
+    const std::lock_guard lock(mutex_);
     return queue_.AllocatePinned(bytes);
   }
   void FreeOnHost(std::byte* memory, int64_t /*bytes*/) override {
+    const std::lock_guard lock(mutex_);
     queue_.FreePinned(memory);
   }
   void Upload(std::byte* to, std::span<const std::byte> from) override {
+    const std::lock_guard lock(mutex_);
     queue_.Upload(to, from);
   }
   void Download(std::span<std::byte> to, const std::byte* from) override {
+    const std::lock_guard lock(mutex_);
     queue_.Download(to, from);
   }
 
@@ -106,13 +117,14 @@ class CudaBackend final : public Backend {
     return std::nullopt;
   }
 
-  std::unique_ptr<Ledger> OpenLedger(std::span<const HeadJob> heads) override {
-    return std::make_unique<DeviceLedger>(queue_, scratch_bytes_, heads);
+  std::unique_ptr<ReportQueue> NewReportQueue() override {
+    return std::make_unique<LateReports>(mutex_, queue_, scratch_bytes_);
   }
 
   void Attend(std::span<const HeadJob> jobs) override {
+    const std::lock_guard lock(mutex_);
     for (const int dim : kHeadDims) {
-      AttentionWave wave(queue_, parcel_, results_, dim);
+      AttentionWave wave(queue_, data_, results_, dim);
       for (const HeadJob& job : jobs) {
         if (job.spec->key_dim == dim) wave.Add(job);
       }
@@ -122,10 +134,11 @@ class CudaBackend final : public Backend {
 
   void Measure(const AttentionSpec& spec, std::span<const WindowView> windows,
                std::span<WindowMoments> results) override {
+    const std::lock_guard lock(mutex_);
     results_.Grow(static_cast<int64_t>(results.size_bytes()));
     if (!queue_.status().ok()) return;
     auto* result = reinterpret_cast<WindowMoments*>(results_.data());
-    Batch<PageMoment> batch(queue_, parcel_, Kernel::kMeasure, spec.key_dim);
+    Batch<PageMoment> batch(queue_, data_, Kernel::kMeasure, spec.key_dim);
     for (const WindowView& window : windows) {
       batch.Add(
           {{window.keys, Role::kKeys, window.tokens}, &result->key_variance});
@@ -138,12 +151,13 @@ class CudaBackend final : public Backend {
   }
 
   void Transcode(std::span<const Transcoding> moves) override {
+    const std::lock_guard lock(mutex_);
     for (const int dim : kHeadDims) {
-      Batch<PageMove> batch(queue_, parcel_, Kernel::kTranscode, dim);
+      Batch<PageMove> batch(queue_, data_, Kernel::kTranscode, dim);
       for (const auto& [from, to, shape] : moves) {
         if (shape.dim != dim) continue;
         batch.Add({{from, shape.role, shape.tokens, shape.position,
-                    parcel_.Add(shape.rope)},
+                    data_.Add(shape.rope)},
                    to});
       }
       batch.Launch();
@@ -151,21 +165,29 @@ class CudaBackend final : public Backend {
   }
 
   void Copy(std::span<const BlockCopy> copies) override {
-    Batch<BlockCopy> batch(queue_, parcel_, Kernel::kCopy, kHeadDims[0]);
+    const std::lock_guard lock(mutex_);
+    Batch<BlockCopy> batch(queue_, data_, Kernel::kCopy, kHeadDims[0]);
     for (const BlockCopy& copy : copies) batch.Add(copy);
     batch.Launch();
   }
 
-  void Synchronize() override { queue_.Wait(queue_.Mark()); }
+  void Synchronize() override {
+    const std::lock_guard lock(mutex_);
+ queue_.Wait(queue_.Mark()); }
 
-  int64_t scratch_bytes() const override { return scratch_bytes_; }
+  int64_t scratch_bytes() const override {
+    const std::lock_guard lock(mutex_);
+ return scratch_bytes_; }
 
  private:
+  // Guards what follows. A call holds it only to add to the queue, unless it
+  // waits for the device, which all later work would have to do anyway.
+  mutable std::mutex mutex_;
   WorkQueue queue_;
   int64_t scratch_bytes_ = 0;
   Scratch results_{queue_, scratch_bytes_, AttentionWave::kScratchBytes};
-  Scratch parcel_memory_{queue_, scratch_bytes_, Parcel::kBytes};
-  Parcel parcel_{queue_, parcel_memory_.data()};
+  Scratch launch_memory_{queue_, scratch_bytes_, LaunchData::kBytes};
+  LaunchData data_{queue_, launch_memory_.data()};
 };
 
 }  // namespace

@@ -79,7 +79,7 @@ struct PageMoment {
   float* result = nullptr;
 };
 
-// A HeadJob. Its windows are those of its ledger, and then a few more.
+// A HeadJob. Its windows are those of its DeviceTable, and then a few more.
 struct Job {
   AttentionSpec spec;  // Without its rope.
   RopeTable rope;

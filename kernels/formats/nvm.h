@@ -15,6 +15,8 @@ namespace kvtide::kernels {
 
 // The floats are standard deviations, as shares. 0 means none.
 struct NvmNoise {
+  bool operator==(const NvmNoise&) const = default;
+
   float storage = 0;
   float conductance = 0;
   float accumulation = 0;
@@ -23,6 +25,8 @@ struct NvmNoise {
 };
 
 struct Nvm {
+  bool operator==(const Nvm&) const = default;
+
   std::array<float, 16> value_levels = kFourBitLevels;
   NvmNoise noise;
 };

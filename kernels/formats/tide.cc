@@ -20,11 +20,11 @@ PageBytes TideBytes(Format format, const PageShape& shape) {
                                               : kTideMeanScaleOffset};
 }
 
-void StoreMean(const float* tile, int width, const Page& page) {
+void StoreMean(const float* tile, int tokens, int width, const Page& page) {
   float mean[kMaxDim] = {};
-  for (int t = 0; t < kPageTokens; ++t) {
-    for (int c = 0; c < width; ++c)
-      mean[c] += tile[t * width + c] / kPageTokens;
+  const float share = 1 / static_cast<float>(tokens);
+  for (int t = 0; t < tokens; ++t) {
+    for (int c = 0; c < width; ++c) mean[c] += tile[t * width + c] * share;
   }
   float largest = 0;
   for (int c = 0; c < width; ++c)
@@ -51,17 +51,53 @@ void AddMean(const Page& page, float sign, int width, float* tile) {
   }
 }
 
-// ORs the codes of one token into a page that began as zeros.
-void Pack(const uint8_t* codes, Role role, int bits, int width, int token,
-          std::byte* page) {
-  const CodeSlot first = TideSlot(role, bits, width, token, 0);
-  const int next_eight =
-      TideSlot(role, bits, width, token, 8).byte - first.byte;
-  for (int lane = 0; lane < 8; ++lane) {
-    int byte = TideSlot(role, bits, width, token, lane).byte;
-    for (int c = lane; c < width; c += 8, byte += next_eight) {
-      page[byte] |= static_cast<std::byte>(codes[c] << first.shift);
+// Lays the codes, [kPageTokens, width], out as TideSlot says: four bytes at a
+// time, which are four channels of the keys or four tokens of the values.
+template <int kBits>
+void PackKeys(const uint8_t* codes, int width, std::byte* page) {
+  constexpr int kFields = 8 / kBits;
+  for (int first = 0; first < kPageTokens; first += 8 * kFields) {
+    for (int t = first; t < first + 8; ++t) {
+      for (int c = 0; c < width; c += 4) {
+        uint32_t word = 0;
+        for (int f = 0; f < kFields; ++f) {
+          word |= LoadAt<uint32_t>(codes + (t + 8 * f) * width + c, 0)
+                  << f * kBits;
+        }
+        StoreAt(page + TideSlot(Role::kKeys, kBits, width, t, c).byte, 0, word);
+      }
     }
+  }
+}
+
+template <int kBits>
+void PackValues(const uint8_t* codes, int width, std::byte* page) {
+  constexpr int kTokens = 4 * 8 / kBits;  // In a word.
+  for (int first = 0; first < kPageTokens; first += kTokens) {
+    uint32_t words[kMaxDim];
+    for (int c = 0; c < width; ++c) {
+      words[c] = 0;
+#pragma GCC unroll 16
+      for (int t = 0; t < kTokens; ++t) {
+        words[c] |= uint32_t{codes[(first + t) * width + c]}
+                    << (t % 4 * 8 + t / 4 * kBits);
+      }
+    }
+    for (int c = 0; c < width; c += 8) {
+      std::memcpy(page + TideSlot(Role::kValues, kBits, width, first, c).byte,
+                  words + c, 8 * sizeof(uint32_t));
+    }
+  }
+}
+
+void Pack(const uint8_t* codes, Role role, int bits, int width,
+          std::byte* page) {
+  if (bits == 8) {
+    std::memcpy(page, codes, kPageTokens * width);
+  } else if (role == Role::kKeys) {
+    (bits == 4 ? PackKeys<4> : PackKeys<2>)(codes, width, page);
+  } else {
+    (bits == 4 ? PackValues<4> : PackValues<2>)(codes, width, page);
   }
 }
 
@@ -69,23 +105,25 @@ void EncodeTide(const Isa& isa, const Transcoding& move, float* tile) {
   const Page& page = move.to;
   const int width = PaddedDim(move.shape.dim);
   const int bits = TideBits(page.format);
+  // A window that truncation left without its first tokens has spare rows.
+  std::fill(tile + move.shape.tokens * width, tile + kPageTokens * width, 0.0F);
   if (move.shape.role == Role::kKeys) {
     if (IsTide(move.from.format)) {  // A further demotion keeps the mean.
       std::memcpy(page.scales + kTideMeanScaleOffset,
                   move.from.scales + kTideMeanScaleOffset,
                   kTideMeanOffset - kTideMeanScaleOffset + width);
     } else {
-      StoreMean(tile, width, page);
+      StoreMean(tile, move.shape.tokens, width, page);
     }
     AddMean(page, -1, width, tile);
   }
-  std::memset(page.codes, 0, TideBytes(page.format, move.shape).codes);
+  uint8_t codes[kTileFloats];
   for (int t = 0; t < kPageTokens; ++t) {
-    uint8_t codes[kMaxDim];
-    const float scale = isa.quantize(tile + t * width, width, bits, codes);
+    const float scale =
+        isa.quantize(tile + t * width, width, bits, codes + t * width);
     StoreAt(page.scales, t, ToBF16(scale));
-    Pack(codes, move.shape.role, bits, width, t, page.codes);
   }
+  Pack(codes, move.shape.role, bits, width, page.codes);
 }
 
 void DecodeTide(const Isa& isa, const Page& page, const PageShape& shape,

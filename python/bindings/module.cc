@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -15,15 +16,18 @@
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "cachemgr/cache.h"
+#include "cachemgr/fields.h"
 #include "cachemgr/pool.h"
 #include "cachemgr/setup.h"
 #include "cachemgr/size.h"
+#include "cachemgr/whole_file.h"
 #include "python/bindings/arrays.h"
 
 namespace kvtide::python {
@@ -50,6 +54,13 @@ class SnapshotError : public std::runtime_error {
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const std::string message(status.message());
+  if (IsFileError(status)) {
+    const nb::gil_scoped_acquire locked;
+    PyErr_SetString(
+        absl::IsNotFound(status) ? PyExc_FileNotFoundError : PyExc_OSError,
+        message.c_str());
+    throw nb::python_error();
+  }
   if (absl::IsResourceExhausted(status)) throw BudgetError(message);
   if (absl::IsUnavailable(status) || absl::IsInternal(status)) {
     throw DeviceError(message);
@@ -69,18 +80,23 @@ nb::object ToNumPy(std::vector<T>& values) {
   return nb::ndarray<nb::numpy, T>(values.data(), {values.size()}).cast();
 }
 
-// Raises the first failure; the other requests have run.
-void Run(const Pool& pool, int layer,
-         const std::vector<AttendRequest>& requests, uintptr_t stream) {
+// The requests that failed, by their place in the batch.
+using Failures = std::vector<std::pair<size_t, absl::Status>>;
+
+Failures Run(const Pool& pool, int layer,
+             const std::vector<AttendRequest>& requests, uintptr_t stream) {
   const nb::gil_scoped_release unlocked;
-  for (const absl::Status& status :
-       pool.Attend(layer, requests, {std::bit_cast<void*>(stream)})) {
-    Check(status);
+  const std::vector<absl::Status> statuses =
+      pool.Attend(layer, requests, {std::bit_cast<void*>(stream)});
+  Failures failures;
+  for (size_t i = 0; i < statuses.size(); ++i) {
+    if (!statuses[i].ok()) failures.emplace_back(i, statuses[i]);
   }
+  return failures;
 }
 
 // Each request is (cache, queries, keys, values, output).
-void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch,
+Failures Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch,
             uintptr_t stream) {
   BorrowedArrays arrays(pool.device());
   std::vector<AttendRequest> requests;
@@ -92,11 +108,11 @@ void Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch,
          {arrays.Read("keys", item[2]), arrays.Read("values", item[3])},
          arrays.Write("output", item[4])});
   }
-  Run(pool, layer, requests, stream);
+  return Run(pool, layer, requests, stream);
 }
 
 // The same for arrays that hold the whole batch. A row is a cache, and the
-// start and count of its tokens.
+// start and count of its tokens. It raises the first failure.
 void AttendPacked(const Pool& pool, int layer,
                   const std::vector<std::tuple<Cache*, int64_t, int64_t>>& rows,
                   nb::handle q, nb::handle k, nb::handle v, nb::handle out,
@@ -118,7 +134,7 @@ void AttendPacked(const Pool& pool, int layer,
                          fresh.values.SliceTokens(start, count)},
                         output.SliceTokens(start, count)});
   }
-  Run(pool, layer, requests, stream);
+  for (const auto& [row, status] : Run(pool, layer, requests, stream)) Check(status);
 }
 
 void AddExtents(Cache& cache, const std::vector<uintptr_t>& addresses) {
@@ -129,18 +145,25 @@ void AddExtents(Cache& cache, const std::vector<uintptr_t>& addresses) {
   Check(cache.AddExtents(extents));
 }
 
+template <typename Options>
+nb::class_<Options> BindFields(nb::module_& m, const char* name) {
+  nb::class_<Options> bound(m, name);
+  ForEachField<Options>([&]<typename T>(const char* field, T Options::*member) {
+    if constexpr (std::is_same_v<T, DType>) {
+      bound.def_prop_rw(
+          field, [member](const Options& o) { return DTypeName(o.*member); },
+          [field, member](Options& o, const std::string& text) {
+            o.*member = Unwrap(DTypeNamed(field, text));
+          });
+    } else {
+      bound.def_rw(field, member);
+    }
+  });
+  return bound.def(nb::init());
+}
+
 void BindOptions(nb::module_& m) {
-  nb::class_<LayerOptions>(m, "LayerOptions")
-      .def(nb::init())
-      .def_rw("query_heads", &LayerOptions::query_heads)
-      .def_rw("kv_heads", &LayerOptions::kv_heads)
-      .def_rw("head_dim", &LayerOptions::head_dim)
-      .def_rw("value_dim", &LayerOptions::value_dim)
-      .def_rw("scale", &LayerOptions::scale)
-      .def_rw("soft_cap", &LayerOptions::soft_cap)
-      .def_rw("sliding_window", &LayerOptions::sliding_window)
-      .def_rw("sink_logits", &LayerOptions::sink_logits)
-      .def_rw("rope_frequencies", &LayerOptions::rope_frequencies);
+  BindFields<LayerOptions>(m, "LayerOptions");
   nb::class_<HeadWeights>(m, "HeadWeights")
       .def(nb::init<float, float, float>(), nb::arg("keys"), nb::arg("values"),
            nb::arg("deletion"));
@@ -149,32 +172,13 @@ void BindOptions(nb::module_& m) {
   nb::class_<Profile>(m, "Profile")
       .def(nb::init<std::string, std::vector<LayerProfile>, std::string,
                     std::vector<float>>());
-  nb::class_<CacheOptions>(m, "CacheOptions")
-      .def(nb::init())
-      .def_rw("layers", &CacheOptions::layers)
-      .def_rw("budget", &CacheOptions::budget)
-      .def_rw("max_tokens", &CacheOptions::max_tokens)
-      .def_rw("policy", &CacheOptions::policy)
-      .def_prop_rw(
-          "hot_dtype",
-          [](const CacheOptions& o) { return DTypeName(o.hot_dtype); },
-          [](CacheOptions& o, const std::string& name) {
-            o.hot_dtype = Unwrap(DTypeNamed("hot_dtype", name));
-          })
-      .def_rw("sink_tokens", &CacheOptions::sink_tokens)
-      .def_rw("recent_tokens", &CacheOptions::recent_tokens)
-      .def_rw("kv_types", &CacheOptions::kv_types)
-      .def_rw("model_id", &CacheOptions::model_id)
-      .def_rw("backing", &CacheOptions::backing)
-      .def_rw("backing_limit", &CacheOptions::backing_limit)
-      .def_rw("profile", &CacheOptions::profile)
-      .def_rw("nvm_noise", &CacheOptions::nvm_noise)
-      .def("warning", WarningAbout);
+  BindFields<CacheOptions>(m, "CacheOptions").def("warning", WarningAbout);
   nb::class_<PoolOptions>(m, "PoolOptions")
       .def(nb::init())
       .def_rw("device", &PoolOptions::device)
       .def_rw("threads", &PoolOptions::threads)
       .def_rw("kernels", &PoolOptions::kernels)
+      .def_rw("max_bytes", &PoolOptions::max_bytes)
       .def("lend", [](PoolOptions& o, int64_t extent_bytes) {
         o.memory = PoolOptions::Memory::kCaller;
         o.extent_bytes = extent_bytes;
@@ -196,35 +200,36 @@ void BindReports(nb::module_& m) {
       .def_ro("bytes", &TierSpan::bytes)
       .def_ro("backed", &TierSpan::backed)
       .def_ro("recalls", &TierSpan::recalls);
-  nb::class_<CacheStats>(m, "CacheStats")
-      .def_ro("tokens_seen", &CacheStats::tokens_seen)
-      .def_ro("sealed_tokens", &CacheStats::sealed_tokens)
-      .def_ro("budget_bytes", &CacheStats::budget_bytes)
-      .def_ro("used_bytes", &CacheStats::used_bytes)
-      .def_ro("peak_bytes", &CacheStats::peak_bytes)
-      .def_ro("hot_bytes", &CacheStats::hot_bytes)
-      .def_ro("warm_bytes", &CacheStats::warm_bytes)
-      .def_ro("overhead_bytes", &CacheStats::overhead_bytes)
-      .def_ro("scratch_bytes", &CacheStats::scratch_bytes)
-      .def_ro("hot_windows", &CacheStats::hot_windows)
-      .def_ro("warm_windows", &CacheStats::warm_windows)
-      .def_ro("cold_windows", &CacheStats::cold_windows)
-      .def_ro("demotions", &CacheStats::demotions)
-      .def_ro("promotions", &CacheStats::promotions)
-      .def_ro("promoted_bytes", &CacheStats::promoted_bytes)
-      .def_ro("backing_bytes", &CacheStats::backing_bytes)
-      .def_ro("backing_limit_bytes", &CacheStats::backing_limit_bytes)
-      .def_ro("recalls", &CacheStats::recalls)
-      .def_ro("backing_read_bytes", &CacheStats::backing_read_bytes)
-      .def_ro("backing_faults", &CacheStats::backing_faults);
+  nb::class_<CacheStats> stats(m, "CacheStats");
+  ForEachField<CacheStats>(
+      [&](const char* name, auto member) { stats.def_ro(name, member); });
+}
+
+// Binds a method that gives a status.
+template <typename... Arguments>
+auto Checked(absl::Status (Cache::*method)(Arguments...)) {
+  return [method](Cache& cache, Arguments... arguments) {
+    Check((cache.*method)(arguments...));
+  };
+}
+
+// And one that gives none, though a child process may have to refuse it.
+template <typename Method>
+auto IfUsable(Method method) {
+  return [method](Cache& cache) {
+    Check(CheckUsable(cache));
+    return (cache.*method)();
+  };
 }
 
 void BindCache(nb::module_& m) {
+  nb::class_<absl::Status>(m, "Failure").def("raise_error", Check);
   nb::class_<Pool>(m, "Pool")
       .def_static("create",
                   [](const PoolOptions& o) { return Unwrap(Pool::Create(o)); })
       .def("attend", Attend)
       .def("attend_packed", AttendPacked)
+      .def("held_bytes", &Pool::held_bytes)
       .def("kernels", &Pool::kernels)
       .def("device", &Pool::device);
   nb::class_<Cache>(m, "Cache")
@@ -232,16 +237,10 @@ void BindCache(nb::module_& m) {
                   [](const CacheOptions& options, const Pool& pool) {
                     return Unwrap(Cache::Create(options, pool));
                   })
-      .def(
-          "truncate",
-          [](Cache& c, int64_t tokens) { Check(c.Truncate(tokens)); },
-          WithoutGil())
-      .def(
-          "pin",
-          [](Cache& c, int64_t start, int64_t end) {
-            Check(c.Pin(start, end));
-          },
-          WithoutGil())
+      .def("truncate", Checked(&Cache::Truncate), WithoutGil())
+      .def("pin", Checked(&Cache::Pin), WithoutGil())
+      .def("unpin", Checked(&Cache::Unpin), WithoutGil())
+      .def("set_budget", Checked(&Cache::SetBudget), WithoutGil())
       .def(
           "fork", [](const Cache& c) { return Unwrap(c.Fork()); }, WithoutGil())
       .def("add_extents", AddExtents)
@@ -249,7 +248,7 @@ void BindCache(nb::module_& m) {
            [](const Cache& c, int64_t tokens) {
              return Unwrap(c.ExtentsFor(tokens));
            })
-      .def("reset", &Cache::Reset, WithoutGil())
+      .def("reset", IfUsable(&Cache::Reset), WithoutGil())
       .def("read",
            [](const Cache& c, int layer, int head) {
              KeptRows rows = Unwrap(c.Read(layer, head));
@@ -258,8 +257,8 @@ void BindCache(nb::module_& m) {
            })
       .def("tiers", [](const Cache& c, int layer,
                        int head) { return Unwrap(c.Tiers(layer, head)); })
-      .def("stats", &Cache::stats, WithoutGil())
-      .def("tokens_seen", &Cache::tokens_seen)
+      .def("stats", IfUsable(&Cache::stats), WithoutGil())
+      .def("tokens_seen", IfUsable(&Cache::tokens_seen))
       .def("options", &Cache::options, nb::rv_policy::copy);
 }
 
@@ -277,12 +276,17 @@ auto Unlocked(Work work) {
   return work();
 }
 
-void CheckFile(const absl::Status& status) {
-  if (status.ok()) return;
-  PyErr_SetString(
-      absl::IsNotFound(status) ? PyExc_FileNotFoundError : PyExc_OSError,
-      std::string(status.message()).c_str());
-  throw nb::python_error();
+// `load` is Cache::Load or Cache::LoadFile. Gives the cache and its note.
+template <typename Source, auto load>
+nb::tuple Load(const nb::bytes& source, const Pool& pool,
+               const std::optional<std::string>& model,
+               const std::vector<LayerOptions>& layers,
+               const std::string& backing) {
+  const Source from(View(source));
+  std::string note;
+  Cache cache = Unwrap(
+      Unlocked([&] { return load(from, pool, {model, layers}, backing, &note); }));
+  return nb::make_tuple(std::move(cache), ToBytes(note));
 }
 
 // Paths are bytes, as the system has them.
@@ -291,19 +295,16 @@ void BindSnapshots(nb::module_& m) {
     const absl::string_view text = View(note);
     return ToBytes(Unwrap(Unlocked([&] { return cache.Save(text); })));
   });
-  m.def(
-      "load",
-      [](const nb::bytes& snapshot, const Pool& pool,
-         const std::optional<std::string>& model,
-         const std::vector<LayerOptions>& layers, const std::string& backing) {
-        const absl::string_view bytes = View(snapshot);
-        std::string note;
-        Cache cache = Unwrap(Unlocked([&] {
-          return Cache::Load(bytes, pool, {model, layers}, backing, &note);
-        }));
-        return nb::make_tuple(std::move(cache), ToBytes(note));
-      },
-      nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  m.def("save_file",
+        [](const Cache& cache, const nb::bytes& path, const nb::bytes& note) {
+          const std::string name(View(path));
+          const absl::string_view text = View(note);
+          Check(Unlocked([&] { return cache.SaveFile(name, text); }));
+        });
+  m.def("load", Load<absl::string_view, Cache::Load>, nb::arg(), nb::arg(),
+        nb::arg().none(), nb::arg(), nb::arg());
+  m.def("load_file", Load<std::string, Cache::LoadFile>, nb::arg(), nb::arg(),
+        nb::arg().none(), nb::arg(), nb::arg());
   m.def("restore", [](Cache& cache, const nb::bytes& snapshot) {
     const absl::string_view bytes = View(snapshot);
     Check(Unlocked([&] { return cache.Restore(bytes); }));
@@ -312,17 +313,6 @@ void BindSnapshots(nb::module_& m) {
     const absl::string_view bytes = View(snapshot);
     return ToBytes(
         Unwrap(Unlocked([&] { return ReadSnapshotHeader(bytes); })).note);
-  });
-  m.def("write_snapshot", [](const nb::bytes& path, const nb::bytes& snapshot) {
-    const std::string name(View(path));
-    const absl::string_view bytes = View(snapshot);
-    CheckFile(Unlocked([&] { return WriteSnapshotFile(name, bytes); }));
-  });
-  m.def("read_snapshot", [](const nb::bytes& path) {
-    const std::string name(View(path));
-    const auto bytes = Unlocked([&] { return ReadSnapshotFile(name); });
-    CheckFile(bytes.status());
-    return ToBytes(*bytes);
   });
 }
 

@@ -11,6 +11,7 @@ from typing import Any as _Any
 from kvtide._cache import Cache
 from kvtide._core import BudgetError, DeviceError, SnapshotError
 from kvtide._options import Layer
+from kvtide._pool import Pool
 from kvtide._reports import KeptRows, Stats, TierSpan
 
 __version__ = _version("kvtide")
@@ -20,6 +21,7 @@ __all__ = [
     "DeviceError",
     "KeptRows",
     "Layer",
+    "Pool",
     "SnapshotError",
     "Stats",
     "TierSpan",

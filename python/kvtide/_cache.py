@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvtide import _core, _options
-from kvtide._arrays import current_stream, output_for, readable, ready_on
 from kvtide._options import Layer
+from kvtide._pool import Pool, pool_for
 from kvtide._reports import KeptRows, Stats, TierSpan
 
 
@@ -27,14 +27,14 @@ class Cache:
         budget: Bytes, a size such as "64MiB", or a share such as "10%" of a 16-bit cache of
             `max_tokens`.
         **options: `max_tokens`, `policy`, `hot_dtype`, `sink_tokens`, `recent_tokens`, `kv_types`,
-            `model_id`, `backing`, `backing_limit`, `profile`, `nvm_noise`, `device`, `threads`
-            and `kernels`; see docs/api.md.
+            `model_id`, `backing`, `backing_limit`, `profile`, `nvm_noise` and `rewind_tokens`; and
+            either a `pool`, or the `device`, `threads` and `kernels` of a new one. See docs/api.md.
     """
 
     def __init__(self, layers: int | Sequence[Layer], *, budget: str | int, **options: Any) -> None:
-        cache_options, pool_options = _options.translate(layers, budget, options)
-        pool = _core.Pool.create(pool_options)
-        self._hold(pool, _core.Cache.create(cache_options, pool), b"")
+        pool = pool_for(options)
+        cache_options = _options.translate(layers, budget, options)[0]
+        self._hold(pool, _core.Cache.create(cache_options, pool._native), b"")
 
     @classmethod
     def from_bytes(
@@ -49,19 +49,17 @@ class Cache:
         """The cache that `to_bytes` was called on, with its note in `note`.
 
         `model_id` and `layers`, if given, must be the snapshot's. If the cache had a backing store,
-        its exact pages go to `backing`, or else to memory. The options are `device`, `threads` and
-        `kernels`. A corrupt snapshot raises SnapshotError.
+        its exact pages go to `backing`, or else to memory. The options are `pool`, or `device`,
+        `threads` and `kernels`. A corrupt snapshot raises SnapshotError.
         """
-        pool = _core.Pool.create(_options.pool_options(options))
-        cache = object.__new__(cls)
-        shapes, place = _options.native_layers(layers), _options.backing_place(backing)
-        cache._hold(pool, *_core.load(snapshot, pool, model_id, shapes, place))
-        return cache
+        return cls._loaded(
+            _core.load, snapshot, model_id=model_id, layers=layers, backing=backing, **options
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> "Cache":
-        """As `from_bytes`, from a file."""
-        return cls.from_bytes(_core.read_snapshot(os.fsencode(path)), **options)
+        """As `from_bytes`, from a file, which is read in pieces."""
+        return cls._loaded(_core.load_file, os.fsencode(path), **options)
 
     def to_bytes(self, *, note: bytes = b"") -> bytes:
         """A snapshot of the whole cache, with any bytes of the caller's own."""
@@ -69,17 +67,22 @@ class Cache:
 
     def save(self, path: str | os.PathLike[str], *, note: bytes = b"") -> None:
         """Writes a snapshot, whole or not at all, and waits until it is on the disk."""
-        _core.write_snapshot(os.fsencode(path), self.to_bytes(note=note))
+        _core.save_file(self._native, os.fsencode(path), note)
+
+    @property
+    def pool(self) -> Pool:
+        """The pool that it shares with its forks, and with any caches that were given it."""
+        return self._pool
 
     @property
     def kernels(self) -> str:
         """The kernels in use, such as "avx2"."""
-        return self._pool.kernels()
+        return self._pool.kernels
 
     @property
     def device(self) -> str:
         """Where the pages are: "cpu" or "cuda:N"."""
-        return self._device
+        return self._pool.device
 
     def attend(
         self, layer: int, q: Any, k: Any, v: Any, *, out: Any = None, stream: int | None = None
@@ -93,17 +96,14 @@ class Cache:
         On a GPU the work is only put on `stream`, a cudaStream_t: by default torch's current one,
         or else the default stream. A NaN is then reported by a later call, and until `reset`.
         """
-        value_dim = self._layer(layer).value_dim
-        out = output_for(q, value_dim, self._device) if out is None else out
-        stream = current_stream(q) if stream is None else stream
-        arrays = [readable(q), readable(k), readable(v), out]
-        if self._device != "cpu":
-            arrays = [ready_on(stream, array) for array in arrays]
-        self._pool.attend(layer, [(self._native, *arrays)], stream)
-        return out
+        return self._pool.attend(layer, [(self, q, k, v, out)], stream=stream)[0]
 
     def truncate(self, tokens: int) -> None:
-        """Forgets the positions from `tokens` on. It reaches back about `recent_tokens`."""
+        """Forgets the positions from `tokens` on. What they displaced stays displaced.
+
+        Truncating to `stats().whole_tokens` undoes a step that stopped between layers. A sliding
+        layer can go back only `recent_tokens` and `rewind_tokens`; further raises ValueError.
+        """
         self._native.truncate(tokens)
 
     def pin(self, start: int, end: int) -> None:
@@ -114,14 +114,22 @@ class Cache:
         """
         self._native.pin(start, end)
 
+    def unpin(self, start: int, end: int) -> None:
+        """Lets the policy move every window that the positions [start, end) touch again."""
+        self._native.unpin(start, end)
+
+    def set_budget(self, budget: str | int) -> None:
+        """Changes the budget. A lower one holds when this returns."""
+        self._native.set_budget(_options.size_text("budget", budget))
+
     def fork(self) -> "Cache":
-        """An independent copy, with a budget of its own. It shares this cache's threads."""
+        """Behaves as a copy with a budget of its own, but shares pages until they change."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _native=self._native.fork())
         return twin
 
     def reset(self) -> None:
-        """Back to the state of a new cache, with no pins."""
+        """Back to the state of a new cache, with no pins. It keeps its budget."""
         self._native.reset()
 
     def read(self, layer: int) -> list[KeptRows]:
@@ -153,11 +161,28 @@ class Cache:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         return self.fork()
 
-    def _hold(self, pool: _core.Pool, native: _core.Cache, note: bytes) -> None:
+    @classmethod
+    def _loaded(
+        cls,
+        load: Callable[..., tuple[_core.Cache, bytes]],
+        source: bytes,
+        /,
+        model_id: str | None = None,
+        layers: Sequence[Layer] = (),
+        backing: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> "Cache":
+        pool = pool_for(options)
+        _options.pool_options(options)  # Any option that is left is unknown.
+        cache = object.__new__(cls)
+        shapes, place = _options.native_layers(layers), _options.backing_place(backing)
+        cache._hold(pool, *load(source, pool._native, model_id, shapes, place))
+        return cache
+
+    def _hold(self, pool: Pool, native: _core.Cache, note: bytes) -> None:
         self.note = note
         self._pool, self._native = pool, native
         self._layers = native.options().layers
-        self._device = pool.device()
 
     def _layer(self, layer: int) -> _core.LayerOptions:
         _options.check_layer(layer, len(self._layers))
@@ -165,5 +190,4 @@ class Cache:
 
     def _attend_batch(self, layer: int, requests: Sequence[tuple[Any, ...]]) -> None:
         """One call for forks of this cache; each request is (cache, q, k, v, output)."""
-        batch = [(cache._native, *arrays) for cache, *arrays in requests]
-        self._pool.attend(layer, batch, current_stream(requests[0][1]))
+        self._pool.attend(layer, requests)

@@ -51,13 +51,14 @@ class Options(TypedDict, total=False):
     backing_limit: str | int | None
     profile: str | os.PathLike[str] | Profile | None
     nvm_noise: str | None
+    rewind_tokens: int | None
     device: str | None
     threads: int | None
     kernels: str | None
 
 
 AMPLE = "1TiB"  # A budget costs nothing until it is used.
-WHOLE_NUMBER_OPTIONS = ("max_tokens", "sink_tokens", "recent_tokens", "threads")
+WHOLE_NUMBER_OPTIONS = ("max_tokens", "sink_tokens", "recent_tokens", "rewind_tokens", "threads")
 POOL_OPTIONS = ("device", "threads", "kernels")
 _LAYER_OPTIONS = tuple(field.name for field in dataclasses.fields(Layer))
 _REQUIRED_LAYER_OPTIONS = _LAYER_OPTIONS[:3]
@@ -68,6 +69,7 @@ _EXPECTED = {
     "model_id": "text",
     "budget": 'a number of bytes, or text like "64MiB" or "10%"',
     "backing_limit": 'a number of bytes, or text like "1GiB"',
+    "max_bytes": 'a number of bytes, or text like "8GiB"',
     "kv_types": 'text like "tide8/tide4"',
     "nvm_noise": 'text like "storage=3%"',
     "scale": "a number",
@@ -123,12 +125,22 @@ def native_layers(layers: Sequence[Layer]) -> list[_core.LayerOptions]:
     return translated
 
 
-def pool_options(options: Mapping[str, Any]) -> _core.PoolOptions:
+def pool_options(options: Mapping[str, Any], max_bytes: Any = None) -> _core.PoolOptions:
     if unknown := [name for name in options if name not in POOL_OPTIONS]:
         raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(POOL_OPTIONS)}")
     pool, device = _core.PoolOptions(), options.get("device")
     _assign(pool, {**options, "device": None if device is None else str(device)})  # Or torch's.
+    if max_bytes is not None:
+        pool.max_bytes = _core.parse_bytes("max_bytes", size_text("max_bytes", max_bytes))
     return pool
+
+
+def size_text(name: str, size: Any) -> str:
+    if name == "budget" and isinstance(size, float) and 0 < size < 1:
+        raise ValueError(f'budget is {size} bytes; for a share, write "{100 * size:g}%"')
+    if not isinstance(size, str | numbers.Real):
+        raise TypeError(f"{name} is {size!r}, but must be {_EXPECTED[name]}")
+    return str(size)
 
 
 def backing_place(backing: Any) -> str:
@@ -149,12 +161,9 @@ def translate(
     shape = {name: given.pop(name) for name in _LAYER_OPTIONS if name in given}
     pool = pool_options({name: given.pop(name, None) for name in POOL_OPTIONS})
 
-    if isinstance(budget, float) and 0 < budget < 1:
-        raise ValueError(f'budget is {budget} bytes; for a share, write "{100 * budget:g}%"')
-    given["budget"] = budget
-    for size in ("budget", "backing_limit"):
-        if isinstance(given.get(size), numbers.Real):
-            given[size] = str(given[size])
+    given["budget"] = size_text("budget", budget)
+    if "backing_limit" in given:
+        given["backing_limit"] = size_text("backing_limit", given["backing_limit"])
     given["backing"] = backing_place(given.get("backing"))
     if "hot_dtype" in given:
         given["hot_dtype"] = str(given["hot_dtype"]).removeprefix("torch.")

@@ -13,8 +13,9 @@ class Stats(Mapping[str, int]):
     """The counters of one sequence, as attributes or as a mapping.
 
     Windows are counted for each layer and KV head. `used_bytes` is the sum of the hot, warm and
-    overhead bytes. `scratch_bytes` and `backing_bytes` are outside the budget. Truncation reaches
-    back to `sealed_tokens`.
+    overhead bytes. `scratch_bytes` and `backing_bytes` are outside the budget. `tokens_seen` is
+    the length of the longest layer, and `whole_tokens` of the shortest: they differ between steps
+    only if one has stopped half way. No token from `sealed_tokens` on has lost a bit.
     """
 
     tokens_seen: int
@@ -37,6 +38,7 @@ class Stats(Mapping[str, int]):
     recalls: int
     backing_read_bytes: int
     backing_faults: int
+    whole_tokens: int = 0
 
     def __getitem__(self, name: str) -> int:
         value: int = vars(self)[name]

@@ -20,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/descriptor.h"
 #include "cachemgr/size.h"
+#include "cachemgr/whole_file.h"
 #include "replay/io/sha256.h"
 
 namespace kvtide::replay {
@@ -40,10 +41,10 @@ absl::Status WriteAndClose(std::FILE* file, absl::string_view contents) {
                                                   : Cannot("write");
 }
 
-// Devices, pipes and links are written through, and never replaced.
+// Devices and pipes are written through, and never replaced.
 bool IsReplaceable(const std::string& path) {
   std::error_code missing;
-  const fs::file_status status = fs::symlink_status(path, missing);
+  const fs::file_status status = fs::status(path, missing);
   return !fs::exists(status) || fs::is_regular_file(status);
 }
 
@@ -125,14 +126,8 @@ absl::Status WriteFile(const std::string& path, absl::string_view contents) {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, &before);
-  const fs::path partial =
-      fs::path(path).replace_filename(absl::StrCat(".kvtide.", getpid()));
-  absl::Status status =
-      WriteAndClose(std::fopen(partial.c_str(), "wbx"), contents);
-  if (status.ok() && std::rename(partial.c_str(), path.c_str()) != 0) {
-    status = Cannot("write");
-  }
-  if (!status.ok()) std::remove(partial.c_str());
+  absl::Status status = WriteWholeFile(
+      {path, "it", 0666}, [&](ByteSink sink) { return sink(contents); });
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   return status;
 }

@@ -112,7 +112,6 @@ void ExpectConsistent(const Cache& cache) {
   EXPECT_LE(stats.peak_bytes, stats.budget_bytes);
 }
 
-// Pitfall 6.
 TEST(Backing, AWantedWindowIsHotAgainAndBitIdentical) {
   for (const std::string& where :
        {std::string(kMemoryBacking), ::testing::TempDir()}) {
@@ -292,7 +291,7 @@ class FaultyMedium final : public internal::Medium {
       : faults_(faults),
         file_(internal::NewFileMedium(::testing::TempDir()).value()) {}
 
-  bool writes_slowly() const override { return faults_.slow; }
+  bool is_file() const override { return faults_.slow; }
   void Clear() override { file_->Clear(); }
 
   absl::Status Write(int64_t offset,

@@ -55,7 +55,6 @@ class CacheTest : public ::testing::Test {
   test::Random random_{3};
 };
 
-// Pitfalls 1 and 9.
 TEST_F(CacheTest, CountsEveryTokenAndNeverPassesTheBudget) {
   for (const char* policy : {"adaptive", "recent"}) {
     Cache cache = NewCache(SmallOptions(policy, 128));
@@ -71,7 +70,6 @@ TEST_F(CacheTest, CountsEveryTokenAndNeverPassesTheBudget) {
   }
 }
 
-// Pitfalls 2 and 34.
 TEST_F(CacheTest, SinksAndPinnedTokensStayExact) {
   for (const char* policy : {"adaptive", "qevict", "evict", "recent"}) {
     Cache cache = NewCache(SmallOptions(policy, 200));
@@ -114,7 +112,6 @@ TEST_F(CacheTest, APinPromotesWhatIsWarmWithinTheBudget) {
   EXPECT_EQ(Fingerprint(cache), before);
 }
 
-// Pitfall 34.
 TEST_F(CacheTest, WithNoDeletionRunningOutIsAnErrorAtTheFirstLayer) {
   Cache cache = NewCache(SmallOptions("fixed", 200));
   absl::Status status;
@@ -133,7 +130,6 @@ TEST_F(CacheTest, WithNoDeletionRunningOutIsAnErrorAtTheFirstLayer) {
   EXPECT_LE(cache.stats().peak_bytes, cache.stats().budget_bytes);
 }
 
-// Pitfall 4.
 TEST_F(CacheTest, BytesFollowKvHeadsAndOneQueryHeadIsEnoughToScore) {
   for (const auto [query_heads, kv_heads] :
        {std::array{8, 2}, {8, 1}, {14, 2}, {4, 4}}) {
@@ -150,7 +146,6 @@ TEST_F(CacheTest, BytesFollowKvHeadsAndOneQueryHeadIsEnoughToScore) {
   }
 }
 
-// Pitfall 6.
 TEST_F(CacheTest, AWarmWindowIsFoundAgainAndPromotedByQEvict) {
   for (const std::string policy : {"qevict", "evict"}) {
     CacheOptions options = MarkedOptions(policy, 37 + 160);
@@ -168,7 +163,6 @@ TEST_F(CacheTest, AWarmWindowIsFoundAgainAndPromotedByQEvict) {
   }
 }
 
-// Pitfall 6.
 TEST_F(CacheTest, AdaptiveFindsAWarmWindowAndThenKeepsIt) {
   Cache cache = NewCache(MarkedOptions("adaptive", 300));
   FeedMarked(cache, 32, 4 + 32 * 23, 3);
@@ -179,7 +173,6 @@ TEST_F(CacheTest, AdaptiveFindsAWarmWindowAndThenKeepsIt) {
   EXPECT_NEAR(SpanAt(cache, 0, 0, position).score, 1000, 10);
 }
 
-// Pitfall 23.
 TEST_F(CacheTest, AThousandPromotionsAndDemotionsAddNoError) {
   CacheOptions options = MarkedOptions("qevict", 5 + 27);  // One hot slot.
   options.recent_tokens = 0;
@@ -206,7 +199,6 @@ TEST_F(CacheTest, AThousandPromotionsAndDemotionsAddNoError) {
   EXPECT_FALSE(coded.empty());
 }
 
-// Pitfall 7.
 TEST_F(CacheTest, ResetLeavesNoTrace) {
   for (const char* policy :
        {"adaptive", "qevict", "evict", "recent", "fixed"}) {
@@ -223,7 +215,6 @@ TEST_F(CacheTest, ResetLeavesNoTrace) {
   }
 }
 
-// Pitfall 11.
 TEST_F(CacheTest, RejectedDraftsAreGone) {
   Cache cache = NewCache(SmallOptions("adaptive", 128));
   Feed(cache, 4 + 32 * 9 - 2, 30, random_);
@@ -240,7 +231,6 @@ TEST_F(CacheTest, RejectedDraftsAreGone) {
   EXPECT_THAT(cache.Truncate(263), IsOk());
 }
 
-// Pitfall 12.
 TEST_F(CacheTest, NothingIsLostWhileTheDenseCacheFits) {
   Cache cache = NewCache(SmallOptions("adaptive", 2000));
   while (cache.stats().warm_windows + cache.stats().cold_windows == 0)
@@ -271,7 +261,6 @@ TEST_F(CacheTest, DecodingRoutesOnceAWindowAndWastesLittle) {
             0.93 * static_cast<double>(stats.budget_bytes));
 }
 
-// Pitfall 16.
 TEST_F(CacheTest, ASlidingLayerStopsGrowing) {
   Cache cache = NewCache({.layers = {{.query_heads = 1,
                                       .kv_heads = 1,
@@ -283,7 +272,6 @@ TEST_F(CacheTest, ASlidingLayerStopsGrowing) {
   EXPECT_LT(cache.stats().peak_bytes, 64 << 10);
 }
 
-// Pitfall 19.
 TEST_F(CacheTest, ALearnedSinkIsCountedOnce) {
   Cache cache = NewCache({.layers = {{.query_heads = 1,
                                       .kv_heads = 1,
@@ -300,7 +288,6 @@ TEST_F(CacheTest, ALearnedSinkIsCountedOnce) {
   EXPECT_THAT(call.output.data, ::testing::Each(::testing::FloatEq(0.25)));
 }
 
-// Pitfall 20.
 TEST_F(CacheTest, AHugeValueStaysFiniteInBf16AndIsRefusedInF16) {
   for (const char* policy : {"adaptive", "qevict", "fixed"}) {
     CacheOptions options = SmallOptions(policy, 200);
@@ -320,7 +307,6 @@ TEST_F(CacheTest, AHugeValueStaysFiniteInBf16AndIsRefusedInF16) {
   }
 }
 
-// Pitfall 26.
 TEST_F(CacheTest, ALongerPromptHasTheSamePeakAndScratch) {
   Cache cache =
       NewCache({.layers = {{.query_heads = 1, .kv_heads = 1, .head_dim = 64}},

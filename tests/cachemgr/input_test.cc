@@ -100,7 +100,6 @@ TEST(Options, EachBadOneIsNamed) {
   EXPECT_THAT(Pool::Create({.kernels = "mmx"}).status(), Invalid("reference"));
 }
 
-// Pitfall 13.
 TEST(Options, TheNamedMinimumBudgetIsExactlyEnough) {
   for (const char* policy : {"adaptive", "recent", "qevict"}) {
     CacheOptions options = test::SmallOptions(policy, 10);

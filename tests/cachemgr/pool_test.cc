@@ -96,7 +96,6 @@ TEST(Pool, ACacheLivesInTheExtentsThatItAsksFor) {
       FailsWith(StatusCode::kResourceExhausted, "never deletes"));
 }
 
-// Pitfall 22, for the free pages.
 TEST(Pool, BitsDependOnNeitherThreadsNorMemory) {
   for (const char* policy :
        {"adaptive", "qevict", "evict", "recent", "fixed"}) {
@@ -156,7 +155,6 @@ TEST(Pool, RefusesExtentsThatCannotServe) {
               FailsWith(StatusCode::kFailedPrecondition, "kCaller"));
 }
 
-// Pitfall 22, for a NaN input.
 TEST(Pool, ARaggedBatchEqualsItsSoloRunsAndFailsRequestByRequest) {
   const Pool pool = NewPool({.threads = 3});
   test::Random random(2);
@@ -197,7 +195,6 @@ TEST(Pool, ARaggedBatchEqualsItsSoloRunsAndFailsRequestByRequest) {
   }
 }
 
-// Pitfall 10.
 TEST(Pool, ForksAreIndependentAndLeakNothing) {
   const Pool pool = NewPool({.extent_bytes = 16 << 10});
   Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();

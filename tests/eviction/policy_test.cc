@@ -23,9 +23,8 @@ class Table {
     const PolicyKind& kind = *PolicyNamed(policy).value();
     const Geometry geometry = {kind.window_tokens, kind.default_sink_tokens,
                                32};
-    policy_ =
-        kind.make({{shape}, geometry, budget_tokens * DenseTokenBytes(shape)})
-            .value();
+    policy_ = kind.make({{shape}, geometry}).value();
+    policy_->SetBudget(budget_tokens * DenseTokenBytes(shape));
     tokens_ = geometry.Start(windows);
     for (auto& head : heads_) {
       for (int i = 0; i < windows; ++i)
@@ -173,7 +172,7 @@ TEST(Recent, DeletesTheOldestButNoPin) {
 
 TEST(Fixed, ReadsAListOfTypes) {
   const auto policy = PolicyNamed("fixed").value()->make(
-      {{kLlama, kLlama, kLlama}, {32, 4, 32}, 1, " F16 , tide8 / Tide2"});
+      {{kLlama, kLlama, kLlama}, {32, 4, 32}, " F16 , tide8 / Tide2"});
   EXPECT_EQ((*policy)->WarmRungs(0)[0].values, "f16");
   EXPECT_EQ((*policy)->WarmRungs(2)[0].keys, "tide8");
   EXPECT_EQ((*policy)->WarmRungs(2)[0].values, "tide2");

@@ -138,7 +138,8 @@ TEST_P(AttentionTest, NarrowSumsDoNotOverflow) {
     std::copy(values.scales().begin(), values.scales().end(),
               keys.page().scales);
 
-    const WindowView window = {keys.page(), values.page(), 0, 32};
+    test::ViewList window;
+    window.views = {{keys.page(), values.page(), 0, 32}};
     Rows query(1, 1, 256);
     std::copy_n(row.begin(), 256, query.data.begin());
     const std::vector<float> sink = {0};
@@ -146,7 +147,7 @@ TEST_P(AttentionTest, NarrowSumsDoNotOverflow) {
     for (int i = 0; i < 2; ++i) {
       HeadReport report;
       const HeadJob job = {&spec,  query.view(), outputs[i].mutable_view(),
-                           sink,   31,           {&window, 1},
+                           sink,   31,           &window,
                            &report};
       CpuBackend(i == 0 ? *GetParam() : ReferenceIsa(), 1).Attend({&job, 1});
     }

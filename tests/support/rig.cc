@@ -138,28 +138,27 @@ absl::Status Rig::Attend(std::span<const kernels::HeadJob> jobs,
     return rows.tokens * rows.token_stride * ElementBytes(rows.dtype);
   };
   std::vector<kernels::HeadJob> mirrored(jobs.begin(), jobs.end());
-  std::deque<std::vector<WindowView>> lists;
+  std::deque<ViewList> lists;
+  std::vector<std::unique_ptr<kernels::ReportQueue>> queues;
   for (kernels::HeadJob& job : mirrored) {
-    std::vector<WindowView>& windows = lists.emplace_back();
-    for (const WindowView& window : job.windows) {
-      windows.push_back(mirror.In(*job.spec, window, misalignment));
+    ViewList& list = lists.emplace_back();
+    for (int w = 0; w < job.windows->size(); ++w) {
+      list.views.push_back(mirror.In(*job.spec, (*job.windows)[w], misalignment));
     }
-    job.windows = windows;
-    job.lasting_windows = static_cast<int>(windows.size()) - 1;
-    job.ledger_head = static_cast<int>(lists.size()) - 1;
+    job.windows = &list;
     job.queries.data = mirror.In(job.queries.data, bytes(job.queries));
     job.output.data = mirror.Out(job.output.data, bytes(job.output));
     // Only their magnitudes are taken.
     job.fresh.keys = job.fresh.values = job.queries.SliceHeads(0, 1);
+    queues.push_back(backend_->NewReportQueue());
+    queues.back()->Expect(0, 0, {&job, 1});
   }
-  const std::unique_ptr<kernels::Ledger> ledger =
-      backend_->OpenLedger(mirrored);
-  for (kernels::HeadJob& job : mirrored) job.ledger = ledger.get();
   backend_->Attend(mirrored);
-  if (ledger != nullptr) ledger->Close();
-  absl::Status status = mirror.CopyBack();
-  if (ledger != nullptr && !ledger->Deliver()) std::abort();
-  return status;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    queues[i]->Await();
+    *jobs[i].report = queues[i]->Take().value().heads.front();
+  }
+  return mirror.CopyBack();
 }
 
 void Transcode(const Rig& rig, const kernels::Transcoding& move) {

@@ -6,6 +6,7 @@
 #ifndef KVTIDE_TESTS_SUPPORT_RIG_H_
 #define KVTIDE_TESTS_SUPPORT_RIG_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -24,6 +25,16 @@ bool OnCpu();
 // If the device is not there, exits with 77, which CTest shows as skipped.
 std::unique_ptr<kernels::Backend> NewBackend(const PoolOptions& options = {});
 Pool NewPool(const PoolOptions& options = {});
+
+// Windows whose views are all at hand.
+struct ViewList final : kernels::WindowList {
+  int size() const override { return static_cast<int>(views.size()); }
+  void View(int first, std::span<kernels::WindowView> to) const override {
+    std::copy_n(views.begin() + first, to.size(), to.begin());
+  }
+
+  std::vector<kernels::WindowView> views;
+};
 
 // Each part of each page gets an allocation of exactly its size, so that any
 // overrun is seen.

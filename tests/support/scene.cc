@@ -31,7 +31,7 @@ std::vector<float> Floats(std::span<const double> values) {
 
 bool Head::Result::operator==(const Result& other) const {
   const auto parts = [](const Result& result) {
-    const auto& [windows, totals] = result.report;
+    const auto& [windows, positions, totals] = result.report;
     return std::tuple(
         result.output.data,
         Column(result.report, windows.size(), &WindowMass::mass),
@@ -88,7 +88,7 @@ void Head::Add(int64_t position, int tokens, Format keys, Format values) {
     decoded.insert(decoded.end(), floats.begin(), floats.end());
     return pages_.back().page();
   };
-  views_.push_back({page(Role::kKeys, keys, rows_.keys),
+  list_.views.push_back({page(Role::kKeys, keys, rows_.keys),
                     page(Role::kValues, values, rows_.values), position,
                     tokens});
   for (int t = 0; t < tokens; ++t) rows_.positions.push_back(position + t);
@@ -104,13 +104,13 @@ kernels::HeadJob Head::Job(Result& result) const {
           result.output.mutable_view(),
           layer_.sink_logits,
           position_,
-          views_,
+          &list_,
           &result.report};
 }
 
 Head::Result Head::Expected() const {
   Result result = Blank();
-  result.report.windows.resize(views_.size());
+  result.report.windows.resize(list_.views.size());
   for (int t = 0; t < queries_.tokens; ++t) {
     for (int h = 0; h < queries_.heads; ++h) {
       const auto [output, weights] =
@@ -129,13 +129,13 @@ Head::Result Head::Expected() const {
 void Head::AddWeights(const std::vector<double>& weights, int64_t position,
                       HeadReport& report) const {
   size_t row = 4;
-  for (size_t w = 1; w < views_.size(); ++w) {
-    const int64_t age = (position - 4) / 32 - (views_[w].position - 4) / 32;
+  for (size_t w = 1; w < list_.views.size(); ++w) {
+    const int64_t age = (position - 4) / 32 - (list_.views[w].position - 4) / 32;
     const auto first = weights.begin() + row;
     report.windows[w].peak =
         std::max<float>(report.windows[w].peak,
-                        std::accumulate(first, first + views_[w].tokens, 0.0));
-    for (int t = 0; t < views_[w].tokens; ++t) {
+                        std::accumulate(first, first + list_.views[w].tokens, 0.0));
+    for (int t = 0; t < list_.views[w].tokens; ++t) {
       const double p = weights[row++];
       report.windows[w].mass += static_cast<float>(p);
       if (age < 2) continue;
@@ -168,7 +168,7 @@ absl::Status Head::Check(const Result& result, double tolerance) const {
   };
   const auto column = [&](float WindowMass::*field) {
     return [field, this](const Result& r) {
-      return Column(r.report, views_.size(), field);
+      return Column(r.report, list_.views.size(), field);
     };
   };
   const auto output = [](const Result& r) { return r.output.data; };

@@ -11,6 +11,7 @@
 #include "kernels/attention.h"
 #include "kernels/rope.h"
 #include "tests/support/pages.h"
+#include "tests/support/rig.h"
 #include "tests/support/rows.h"
 
 namespace kvtide::test {
@@ -73,7 +74,7 @@ class Head {
   Rows queries_;
   int64_t position_ = 0;
   std::deque<OwnedPage> pages_;
-  std::vector<kernels::WindowView> views_;
+  ViewList list_;
   KeptRows rows_;
 };
 

@@ -1,8 +1,6 @@
 #include "cachemgr/internal/backing/exact_pages.h"
 
-#include <iterator>
-
-#include "cachemgr/internal/pool_state.h"
+#include <algorithm>
 
 namespace kvtide::internal {
 namespace {
@@ -11,97 +9,139 @@ using kernels::Role;
 using kernels::WindowView;
 
 constexpr int64_t kMostLeavingBytes = 512 << 10;
-// A node of the map and its record, with the allocator's headers.
-constexpr int64_t kBytesPerEntry = 160;
+// An entry in a list that may be half empty, and its record.
+constexpr int64_t kBytesPerEntry = 128;
 
 }  // namespace
 
+ExactPages::ExactPages(const Layout& layout, kernels::Backend& backend,
+                       std::shared_ptr<BackingStore> store, int64_t limit_bytes)
+    : layout_(&layout),
+      backend_(&backend),
+      store_(std::move(store)),
+      limit_bytes_(limit_bytes) {
+  if (store_ == nullptr) return;
+  for (const LayerLayout& layer : layout.layers)
+    entries_.emplace_back(layer.kv_heads);
+}
+
 int64_t ExactPages::scratch_bytes() const {
   if (store_ == nullptr) return 0;
-  return store_->scratch_bytes() + kRecallBytes + kMostLeavingBytes +
-         std::ssize(room_) + std::ssize(entries_) * kBytesPerEntry;
+  return store_->scratch_bytes() + kMostLeavingBytes + std::ssize(room_) +
+         pages_ * kBytesPerEntry;
 }
 
 bool ExactPages::HasRoom(int layer) const {
-  return store_ != nullptr &&
-         bytes_ + PageBytes(layer) <= layout_->backing_limit_bytes;
+  return store_ != nullptr && bytes_ + PageBytes(layer) <= limit_bytes_;
 }
 
-WindowView ExactPages::ViewAt(const WindowId& id, std::byte* memory) const {
-  const LayerLayout& layer = layout_->layers[id.layer];
-  const Storage& hot = layer.rungs[eviction::kHot];
-  return layer.View(
-      hot, {memory, nullptr, memory + hot.bytes[CodesPart(Role::kKeys)]},
-      layout_->geometry.Start(id.index), layout_->geometry.window_tokens);
+std::vector<ExactPages::Entry>::iterator ExactPages::Place(const WindowId& id) {
+  return std::ranges::lower_bound(entries_[id.layer][id.head], id.index, {},
+                                  &Entry::index);
+}
+
+const ExactPages::Entry* ExactPages::Find(const WindowId& id) const {
+  if (store_ == nullptr) return nullptr;
+  const std::vector<Entry>& head = entries_[id.layer][id.head];
+  const auto entry = std::ranges::lower_bound(head, id.index, {}, &Entry::index);
+  return entry != head.end() && entry->index == id.index ? &*entry : nullptr;
+}
+
+std::vector<WindowId> ExactPages::List() const {
+  std::vector<WindowId> ids;
+  for (int l = 0; l < std::ssize(entries_); ++l) {
+    for (int h = 0; h < std::ssize(entries_[l]); ++h) {
+      for (const Entry& entry : entries_[l][h])
+        ids.push_back({l, h, entry.index});
+    }
+  }
+  return ids;
+}
+
+WindowView ExactPages::ViewAt(int layer, TokenRun run,
+                              std::byte* memory) const {
+  const LayerLayout& shape = layout_->layers[layer];
+  const Storage& hot = shape.hot();
+  return {shape.PageAt(hot, Role::kKeys, memory),
+          shape.PageAt(hot, Role::kValues, memory + hot.bytes.keys.codes),
+          run.position, run.tokens};
 }
 
 void ExactPages::Keep(const WindowId& id, const WindowView& hot) {
   const int size = PageBytes(id.layer);
   if ((std::ssize(leaving_) + 1) * size > kMostLeavingBytes) Commit();
   const std::span page = leaving_.emplace_back(id, size).second;
-  const int64_t key_bytes = hot.keys.row_bytes * hot.tokens;
-  backend_->Download(page.first(key_bytes), hot.keys.codes);
-  backend_->Download(page.subspan(key_bytes), hot.values.codes);
+  backend_->Download(page.first(hot.keys.row_bytes * hot.tokens),
+                     hot.keys.codes);
+  backend_->Download(
+      page.subspan(layout_->layers[id.layer].hot().bytes.keys.codes,
+                   hot.values.row_bytes * hot.tokens),
+      hot.values.codes);
   bytes_ += size;
+  ++pages_;
 }
 
 void ExactPages::Commit() {
   if (leaving_.empty()) return;
   backend_->Synchronize();
-  for (auto& [id, page] : leaving_)
-    entries_[id] = {store_->Put(std::move(page))};
-  leaving_.clear();
+  for (auto& [id, page] : std::exchange(leaving_, {})) {
+    entries_[id.layer][id.head].insert(
+        Place(id), {id.index, store_->Put(std::move(page))});
+  }
 }
 
 void ExactPages::Adopt(const WindowId& id, std::span<const std::byte> page,
                        int64_t recalls) {
-  // The store may put it where an upload is still to read.
-  if (entries_.empty()) backend_->Synchronize();
-  entries_[id] = {store_->Put({page.begin(), page.end()}), recalls};
+  entries_[id.layer][id.head].insert(
+      Place(id), {id.index, store_->Put({page.begin(), page.end()}), recalls});
   bytes_ += PageBytes(id.layer);
+  ++pages_;
 }
 
 std::optional<std::span<const std::byte>> ExactPages::Read(const WindowId& id) {
-  const auto entry = entries_.find(id);
-  if (entry == entries_.end()) return std::nullopt;
-  const auto page = store_->Get(*entry->second.record, room_);
+  const Entry* entry = Find(id);
+  if (entry == nullptr) return std::nullopt;
+  const auto page = store_->Get(*entry->record, room_);
   if (!page.has_value()) Drop(id);
   return page;
 }
 
-std::optional<WindowView> ExactPages::Fetch(const WindowId& id,
-                                            std::byte* memory) {
+bool ExactPages::Fetch(const WindowId& id, std::byte* memory) {
   const auto page = Read(id);
-  if (!page.has_value()) return std::nullopt;
+  if (!page.has_value()) return false;
   counts_.read_bytes += std::ssize(*page);
   backend_->Upload(memory, *page);
-  return ViewAt(id, memory);
+  fetching_ = true;
+  return true;
 }
 
-std::optional<WindowView> ExactPages::Recall(const WindowId& id,
-                                             std::byte* memory) {
-  const std::optional<WindowView> view = Fetch(id, memory);
-  if (view.has_value()) {
-    ++counts_.recalls;
-    ++entries_[id].recalls;
-  }
-  return view;
+bool ExactPages::Recall(const WindowId& id, std::byte* memory) {
+  if (!Fetch(id, memory)) return false;
+  ++counts_.recalls;
+  ++Place(id)->recalls;
+  return true;
+}
+
+void ExactPages::AwaitFetches() {
+  if (std::exchange(fetching_, false)) backend_->Synchronize();
 }
 
 void ExactPages::Drop(const WindowId& id) {
-  const auto node = entries_.extract(id);
-  if (node.empty()) return;
+  if (!Has(id)) return;
+  AwaitFetches();
+  const auto entry = Place(id);
+  if (entry->record->lost()) ++counts_.faults;
+  entries_[id.layer][id.head].erase(entry);
   bytes_ -= PageBytes(id.layer);
-  if (node.mapped().record->lost()) ++counts_.faults;
+  --pages_;
 }
 
 void ExactPages::DropLost() {
   if (store_ == nullptr) return;
   const int64_t losses = store_->losses();
   if (std::exchange(losses_seen_, losses) == losses) return;
-  for (auto next = entries_.begin(); next != entries_.end();) {
-    const auto& [id, entry] = *next++;
-    if (entry.record->lost()) Drop(WindowId(id));
+  for (const WindowId& id : List()) {
+    if (Find(id)->record->lost()) Drop(id);
   }
 }
 

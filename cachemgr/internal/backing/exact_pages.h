@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -18,43 +17,45 @@
 
 namespace kvtide::internal {
 
-struct BackingCounts {
-  int64_t recalls = 0;
-  int64_t read_bytes = 0;
-  int64_t faults = 0;
-};
-
 // The hot pages that one sequence's windows had before they were demoted, each
 // as its keys and then its values. A copy of this object shares the records.
 // With a null store there is never room for one.
 class ExactPages {
  public:
   struct Entry {
+    int32_t index = 0;  // The window's.
     std::shared_ptr<BackingStore::Record> record;
     int64_t recalls = 0;
   };
 
+  struct Counts {
+    int64_t recalls = 0;
+    int64_t read_bytes = 0;
+    int64_t faults = 0;
+  };
+
   ExactPages(const Layout& layout, kernels::Backend& backend,
-             std::shared_ptr<BackingStore> store)
-      : layout_(&layout), backend_(&backend), store_(std::move(store)) {}
+             std::shared_ptr<BackingStore> store, int64_t limit_bytes);
 
   const std::shared_ptr<BackingStore>& store() const { return store_; }
-  const std::map<WindowId, Entry>& entries() const { return entries_; }
-  BackingCounts& counts() { return counts_; }
-  const BackingCounts& counts() const { return counts_; }
+  Counts& counts() { return counts_; }
+  const Counts& counts() const { return counts_; }
   int64_t bytes() const { return bytes_; }
   int64_t scratch_bytes() const;
+  void RaiseLimit(int64_t bytes) { limit_bytes_ = bytes; }
 
   int PageBytes(int layer) const {
-    return layout_->layers[layer].rungs[eviction::kHot].total_bytes();
+    return layout_->layers[layer].hot().total_bytes();
   }
   bool HasRoom(int layer) const;
-  bool Has(const WindowId& id) const { return entries_.contains(id); }
+  const Entry* Find(const WindowId& id) const;
+  bool Has(const WindowId& id) const { return Find(id) != nullptr; }
   // Whether Keep would take the window.
   bool Wants(const WindowId& id) const { return HasRoom(id.layer) && !Has(id); }
+  std::vector<WindowId> List() const;
 
-  // The window as it would lie in PageBytes of the back end's memory.
-  kernels::WindowView ViewAt(const WindowId& id, std::byte* memory) const;
+  // A window as it would lie in PageBytes of the back end's memory.
+  kernels::WindowView ViewAt(int layer, TokenRun run, std::byte* memory) const;
 
   // Starts to copy a hot window out of the back end's memory. Commit must come
   // before any other call that names it.
@@ -64,29 +65,38 @@ class ExactPages {
   void Adopt(const WindowId& id, std::span<const std::byte> page,
              int64_t recalls);
 
-  // These give nothing if the window has no exact page, or it turns out to be
-  // lost. What Read gives lasts until the next call.
+  // These fail if the window has no exact page, or it turns out to be lost.
+  // What Read gives lasts until the next call.
   std::optional<std::span<const std::byte>> Read(const WindowId& id);
-  std::optional<kernels::WindowView> Fetch(const WindowId& id,
-                                           std::byte* memory);
+  // Puts it in the back end's memory.
+  bool Fetch(const WindowId& id, std::byte* memory);
   // A Fetch that is counted as a recall.
-  std::optional<kernels::WindowView> Recall(const WindowId& id,
-                                            std::byte* memory);
+  bool Recall(const WindowId& id, std::byte* memory);
 
   void Drop(const WindowId& id);
   // Drops the pages whose writing has failed since.
   void DropLost();
+  // Waits for the back end to have read what was fetched. The records can then
+  // be let go, and their places written to.
+  void AwaitFetches();
 
  private:
+  // Where the window's entry is, or would be.
+  std::vector<Entry>::iterator Place(const WindowId& id);
+
   const Layout* layout_;
   kernels::Backend* backend_;
   std::shared_ptr<BackingStore> store_;
-  std::map<WindowId, Entry> entries_;
+  int64_t limit_bytes_;
+  // By layer and head, in order of index. Empty if there is no store.
+  std::vector<std::vector<std::vector<Entry>>> entries_;
   std::vector<std::pair<WindowId, std::vector<std::byte>>> leaving_;
   std::vector<std::byte> room_;
   int64_t bytes_ = 0;
+  int64_t pages_ = 0;
   int64_t losses_seen_ = 0;
-  BackingCounts counts_;
+  bool fetching_ = false;
+  Counts counts_;
 };
 
 }  // namespace kvtide::internal

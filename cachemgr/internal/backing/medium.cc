@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+#include <mutex>
 #include <system_error>
 #include <tuple>
 #include <utility>
@@ -24,15 +25,17 @@ class MemoryMedium final : public Medium {
   explicit MemoryMedium(kernels::Backend& backend) : backend_(backend) {}
   ~MemoryMedium() override { Clear(); }
 
-  bool writes_slowly() const override { return false; }
+  bool is_file() const override { return false; }
 
   absl::Status Write(int64_t offset,
                      std::span<const std::byte> bytes) override {
+    std::unique_lock lock(mutex_);
     while (std::ssize(chunks_) <= offset / kMediumChunkBytes) {
       KVTIDE_ASSIGN_OR_RETURN(std::byte* const chunk,
                               backend_.AllocateOnHost(kMediumChunkBytes));
       chunks_.push_back(chunk);
     }
+    lock.unlock();
     std::ranges::copy(bytes, Address(offset));
     return absl::OkStatus();
   }
@@ -43,17 +46,20 @@ class MemoryMedium final : public Medium {
   }
 
   void Clear() override {
+    const std::lock_guard lock(mutex_);
     for (std::byte* chunk : std::exchange(chunks_, {})) {
       backend_.FreeOnHost(chunk, kMediumChunkBytes);
     }
   }
 
  private:
-  std::byte* Address(int64_t offset) const {
+  std::byte* Address(int64_t offset) {
+    const std::lock_guard lock(mutex_);
     return chunks_[offset / kMediumChunkBytes] + offset % kMediumChunkBytes;
   }
 
   kernels::Backend& backend_;
+  std::mutex mutex_;
   std::vector<std::byte*> chunks_;
 };
 
@@ -63,7 +69,7 @@ class FileMedium final : public Medium {
  public:
   explicit FileMedium(Descriptor file) : file_(std::move(file)) {}
 
-  bool writes_slowly() const override { return true; }
+  bool is_file() const override { return true; }
 
   absl::Status Write(int64_t offset,
                      std::span<const std::byte> bytes) override {

@@ -18,12 +18,13 @@ namespace kvtide::internal {
 // No write or read crosses a multiple of this.
 inline constexpr int64_t kMediumChunkBytes = 1 << 20;
 
+// Writes and reads of different bytes may run at once.
 class Medium {
  public:
   virtual ~Medium() = default;
 
-  // If so, Write is called on a thread of its own, while other bytes are read.
-  virtual bool writes_slowly() const = 0;
+  // If so, Write is called on a thread of its own.
+  virtual bool is_file() const = 0;
 
   virtual absl::Status Write(int64_t offset,
                              std::span<const std::byte> bytes) = 0;

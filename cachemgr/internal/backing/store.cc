@@ -34,6 +34,7 @@ BackingStore::~BackingStore() {
 }
 
 int64_t BackingStore::Place(int size) {
+  const std::lock_guard lock(mutex_);
   ++records_;
   if (std::vector<int64_t>& holes = holes_[size]; !holes.empty()) {
     const int64_t offset = holes.back();
@@ -47,17 +48,17 @@ int64_t BackingStore::Place(int size) {
 }
 
 void BackingStore::Release(const Record& record) {
+  std::unique_lock lock(mutex_);
   if (record.queued_) {
-    const std::lock_guard lock(mutex_);
     const auto write = std::ranges::find(queue_, &record, &Write::record);
     if (write != queue_.end()) write->record = nullptr;
   }
   holes_[record.size_].push_back(record.offset_);
   if (--records_ > 0) return;
+  changed_.wait(lock, [&] { return queue_.empty() || records_ > 0; });
+  if (records_ > 0) return;
   holes_.clear();
   end_ = 0;
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return queue_.empty(); });
   medium_->Clear();
 }
 
@@ -73,15 +74,15 @@ void BackingStore::Lose(Record& record, const absl::Status& cause) {
 std::shared_ptr<BackingStore::Record> BackingStore::Put(
     std::vector<std::byte> bytes) {
   auto record = std::make_shared<Record>(*this, bytes);
-  if (!medium_->writes_slowly()) {
+  if (!medium_->is_file()) {
     const absl::Status status = medium_->Write(record->offset_, bytes);
     if (!status.ok()) Lose(*record, status);
     return record;
   }
+  std::unique_lock lock(mutex_);
   if (!writer_.joinable()) {
     writer_ = std::thread(&BackingStore::WriteQueued, this);
   }
-  std::unique_lock lock(mutex_);
   changed_.wait(lock,
                 [&] { return queued_bytes_ + record->size_ <= kQueueBytes; });
   record->queued_ = true;

@@ -15,13 +15,15 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/after_fork.h"
 #include "cachemgr/internal/backing/medium.h"
 
 namespace kvtide::internal {
 
 // Immutable, checksummed records on a medium. The caches of a pool share one
-// store for each place, and use it under the pool's lock. A record that fails
-// is lost for good, and the first such failure is told on standard error.
+// store for each place. A record that fails is lost for good, and the first
+// such failure is told on standard error. Thread-safe; no lock is held while
+// the medium is read or written.
 class BackingStore {
  public:
   // Put waits while this much is still to be written.
@@ -55,16 +57,19 @@ class BackingStore {
   BackingStore& operator=(const BackingStore&) = delete;
   ~BackingStore();
 
-  // At most kMediumChunkBytes. A slow medium is written to later.
+  // At most kMediumChunkBytes. A file is written to later.
   std::shared_ptr<Record> Put(std::vector<std::byte> bytes);
   // Nothing if it is lost. The bytes may be in `room`, and last until the next
   // call.
   std::optional<std::span<const std::byte>> Get(Record& record,
                                                 std::vector<std::byte>& room);
 
+  // Whether this is a child of fork(2), and the medium is its parent's file. The
+  // store must then be neither used nor destroyed.
+  bool inherited() const { return inherited_; }
   int64_t losses() const { return losses_; }
   int64_t scratch_bytes() const {
-    return medium_->writes_slowly() ? kQueueBytes : 0;
+    return medium_->is_file() ? kQueueBytes : 0;
   }
 
  private:
@@ -81,19 +86,22 @@ class BackingStore {
   void WriteQueued();
 
   const std::unique_ptr<Medium> medium_;
-  int64_t records_ = 0;
-  int64_t end_ = 0;
-  std::map<int, std::vector<int64_t>> holes_;  // By size.
   std::atomic<int64_t> losses_ = 0;
-  std::thread writer_;
+  bool inherited_ = false;
 
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable changed_;
+  std::thread writer_;
+  int64_t records_ = 0;
+  int64_t end_ = 0;
+  std::map<int, std::vector<int64_t>> holes_;  // By size.
   // In order, so a place that is used again ends with its latest bytes. The
   // first stays here while it is being written.
   std::deque<Write> queue_;
   int64_t queued_bytes_ = 0;
   bool stopping_ = false;
+
+  AfterFork after_fork_{[this] { inherited_ = medium_->is_file(); }};
 };
 
 }  // namespace kvtide::internal

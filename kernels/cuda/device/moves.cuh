@@ -38,7 +38,8 @@ KVTIDE_DEVICE void CenterKeys(const PageMove& move, MoveShared<D>& shared) {
   } else {
     for (int c = Thread(); c < D; c += kThreads) {
       float mean = 0;
-      for (const auto& row : shared.tile.rows) mean += row[c] / kPageTokens;
+      for (const auto& row : shared.tile.rows) mean += row[c];
+      mean /= static_cast<float>(move.from.tokens);
       shared.columns[c] = mean;
     }
     SyncBlock();

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvtide._arrays import output_for, readable
-from kvtide._options import Layer, check_layer, native_layers
+from kvtide._options import Layer, check_layer, native_layers, size_text
 from kvtide._reports import KeptRows, Stats, TierSpan
 from kvtide.client._protocol import LostError, fields, layer_message, pb
 from kvtide.client._session import Session
@@ -51,6 +51,13 @@ class RemoteCache:
 
     def pin(self, start: int, end: int) -> None:
         self._call("Pin", pb.PinRequest(handle=self._handle, start=start, end=end))
+
+    def unpin(self, start: int, end: int) -> None:
+        self._call("Unpin", pb.PinRequest(handle=self._handle, start=start, end=end))
+
+    def set_budget(self, budget: str | int) -> None:
+        text = size_text("budget", budget)
+        self._call("SetBudget", pb.SetBudgetRequest(handle=self._handle, budget=text))
 
     def fork(self) -> "RemoteCache":
         self._session.connection.release_abandoned()

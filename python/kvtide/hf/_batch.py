@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 import torch
@@ -26,13 +26,18 @@ class Row:
     def tokens_before(self, column: int) -> int:
         return column - bisect.bisect_left(self.padding, column)
 
+    def truncate(self, column: int) -> None:
+        self.cache.truncate(self.tokens_before(column))
+        del self.padding[bisect.bisect_left(self.padding, column) :]
+
 
 class Batch:
     """The rows of a batch. Columns count padding; positions in a row's cache do not."""
 
     def __init__(self, first: AnyCache, layers: int) -> None:
         self.rows = [Row(first, [])]
-        self.columns = [0] * layers  # Seen by each layer.
+        self.columns = 0  # Those of the steps that reached every layer.
+        self._layers = layers
         self.can_roll_back = True  # False if the model has other state, which has moved on.
         self._within_step = False
 
@@ -46,25 +51,31 @@ class Batch:
     ) -> torch.Tensor:
         """Takes [batch, heads, tokens, dim]; gives [batch, tokens, heads, dim], zero at padding.
 
-        If it fails, the whole step is undone where truncation reaches that far.
+        A step that fails, or that stops between layers, is undone.
         """
-        column = self.columns[layer]
         if layer == 0:
-            self._begin_step(q.shape[0], column, real)
+            self._begin_step(q.shape[0], real)
         try:
             output = self._attend_rows(layer, q, k, v, real)
         except (ValueError, MemoryError):
-            with contextlib.suppress(ValueError):
-                self.truncate(column)
-                self._within_step = not self.can_roll_back
+            with contextlib.suppress(ValueError, MemoryError, RuntimeError):
+                self.undo_half_step()
             raise
-        self.columns[layer] += q.shape[2]
-        self._within_step = layer + 1 < len(self.columns)
+        if layer + 1 == self._layers:
+            self.columns, self._within_step = self.columns + q.shape[2], False
         return output
 
-    def _begin_step(self, size: int, column: int, real: torch.Tensor | None) -> None:
-        if self._within_step:
+    def undo_half_step(self) -> None:
+        if not self._within_step:
+            return
+        if not self.can_roll_back:
             raise RuntimeError("an earlier forward pass stopped half way; call reset()")
+        self._truncate_rows(self.columns)
+        self._within_step = False
+
+    def _begin_step(self, size: int, real: torch.Tensor | None) -> None:
+        self.undo_half_step()
+        column = self.columns
         if size != len(self.rows):
             if len(self.rows) != 1 and column > 0:
                 raise ValueError(
@@ -72,10 +83,10 @@ class Batch:
                     "call reset() before a new batch"
                 )
             self.select([0] * size)
+        self._within_step = True
         if real is not None:
             for row, flags in zip(self.rows, real, strict=True):
                 row.padding += (column + torch.nonzero(~flags)[:, 0]).tolist()
-        self._within_step = True
 
     def _attend_rows(
         self,
@@ -103,7 +114,7 @@ class Batch:
         return output
 
     def select(self, indices: Sequence[int]) -> None:
-        """Row i becomes the old row indices[i]. Only a row that is wanted twice is copied."""
+        """Row i becomes the old row indices[i]. Only a row that is wanted twice is forked."""
         if not indices or not all(0 <= index < len(self.rows) for index in indices):
             raise ValueError(f"cannot select rows {indices} of a batch of {len(self.rows)}")
         self.rows = [
@@ -111,29 +122,41 @@ class Batch:
             for i, index in enumerate(indices)
         ]
 
+    def in_every_row(self, change: Callable[[Row], None]) -> None:
+        """Makes the change in every row or in none, by trying it on forks first."""
+        self.undo_half_step()
+        for row in self.rows[1:]:
+            change(copy.deepcopy(row))
+        for row in self.rows:
+            change(row)
+
     def truncate(self, column: int) -> None:
         """Forgets the columns from `column` on, in every row or in none."""
+        self.undo_half_step()
+        if any(row.tokens_before(column) < row.cache.stats().sealed_tokens for row in self.rows[1:]):
+            self.in_every_row(lambda row: row.truncate(column))
+        else:
+            self._truncate_rows(column)  # Only the first row can refuse.
+        self.columns = column
 
-        def slack(row: Row) -> int:
-            return row.tokens_before(column) - row.cache.stats().sealed_tokens
-
-        # A row that cannot reach so far goes first, and raises.
-        for row in sorted(self.rows, key=slack):
-            row.cache.truncate(row.tokens_before(column))
-            del row.padding[bisect.bisect_left(row.padding, column) :]
-        self.columns = [column] * len(self.columns)
+    def _truncate_rows(self, column: int) -> None:
+        for row in self.rows:
+            row.truncate(column)
 
     def check_single(self) -> None:
-        if len(self.rows) > 1 or self.rows[0].padding or self._within_step:
-            raise ValueError("only a single row with no padding, between steps, can be saved")
+        self.undo_half_step()
+        if len(self.rows) > 1 or self.rows[0].padding:
+            raise ValueError("only a single row with no padding can be saved")
 
     def replace(self, cache: AnyCache) -> None:
+        # An earlier release may have saved a step that stopped half way.
+        stats = cache.stats()
+        if stats.whole_tokens < stats.tokens_seen:
+            cache.truncate(stats.whole_tokens)
         self.rows = [Row(cache, [])]
-        self.columns = [cache.stats().tokens_seen] * len(self.columns)
-        self._within_step = False
+        self.columns, self._within_step = stats.whole_tokens, False
 
     def reset(self) -> None:
         self.rows = [Row(self.rows[0].cache, [])]
         self.rows[0].cache.reset()
-        self.columns = [0] * len(self.columns)
-        self._within_step = False
+        self.columns, self._within_step = 0, False

@@ -1,5 +1,6 @@
 """The transformers cache."""
 
+import copy
 import os
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -29,7 +30,7 @@ class _TideLayer(AttendingLayer):
         self._index = index  # Among the layers that have a KV cache.
 
     def get_seq_length(self) -> int:
-        return self._batch.columns[self._index]
+        return self._batch.columns
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **kwargs: Any
@@ -109,6 +110,20 @@ class TideCache(transformers.Cache):
         for cache in self.sequences:
             cache.pin(start, end)
 
+    def unpin(self, start: int, end: int) -> None:
+        """Lets the policy move every window that those positions touch again."""
+        for cache in self.sequences:
+            cache.unpin(start, end)
+
+    def set_budget(self, budget: str | int) -> None:
+        """Changes the budget of every row. A lower one holds when this returns."""
+        self._batch.in_every_row(lambda row: row.cache.set_budget(budget))
+
+    def fork(self) -> "TideCache":
+        """Behaves as a copy, but shares pages with this cache until either changes them."""
+        self._batch.undo_half_step()
+        return copy.deepcopy(self)
+
     def save(self, path: str | os.PathLike[str], *, note: bytes = b"") -> None:
         """Writes a snapshot of a single conversation, with any bytes of the caller's own."""
         self._conversation(Cache).save(path, note=note)
@@ -133,8 +148,8 @@ class TideCache(transformers.Cache):
         return self._become(resume_cache(session, name, **self._expected))
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Removes the last `-tokens_to_remove` tokens; it reaches back about `recent_tokens`."""
-        count, columns = -int(tokens_to_remove), self._batch.columns[0]
+        """Removes the last `-tokens_to_remove` tokens, however many; see `Cache.truncate`."""
+        count, columns = -int(tokens_to_remove), self._batch.columns
         if not 0 <= count <= columns:
             raise ValueError(f"crop takes a count from {-columns} to 0, but got {-count}")
         if count:

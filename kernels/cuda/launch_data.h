@@ -1,5 +1,5 @@
-#ifndef KVTIDE_KERNELS_CUDA_PARCEL_H_
-#define KVTIDE_KERNELS_CUDA_PARCEL_H_
+#ifndef KVTIDE_KERNELS_CUDA_LAUNCH_DATA_H_
+#define KVTIDE_KERNELS_CUDA_LAUNCH_DATA_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -13,14 +13,14 @@
 
 namespace kvtide::kernels::cuda {
 
-// What a launch reads, gathered on the host and sent in one copy. Every parcel
-// goes to the same place, since the queue keeps them in order.
-class Parcel {
+// What a launch reads, gathered on the host and sent in one copy. Every launch
+// uses the same place, since the queue keeps them in order.
+class LaunchData {
  public:
   static constexpr int64_t kBytes = 2 << 20;
 
   // `address` has kBytes of device memory.
-  Parcel(WorkQueue& queue, std::byte* address)
+  LaunchData(WorkQueue& queue, std::byte* address)
       : queue_(queue), address_(address) {}
 
   // Whether the things that items point to take up their half of the room.
@@ -63,4 +63,4 @@ class Parcel {
 
 }  // namespace kvtide::kernels::cuda
 
-#endif  // KVTIDE_KERNELS_CUDA_PARCEL_H_
+#endif  // KVTIDE_KERNELS_CUDA_LAUNCH_DATA_H_

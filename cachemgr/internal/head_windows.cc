@@ -1,0 +1,50 @@
+#include "cachemgr/internal/head_windows.h"
+
+#include <algorithm>
+
+namespace kvtide::internal {
+
+HeadWindows::HeadWindows(const Sequence& sequence, int head,
+                         const Incoming& incoming)
+    : sequence_(sequence),
+      layer_(incoming.layer),
+      head_(sequence.table.head(layer_, head)),
+      stored_(static_cast<int>(head_.windows.size())) {
+  const eviction::Geometry& geometry = sequence.layout->geometry;
+  sinks_ = kernels::CeilDiv(
+      static_cast<int>(std::min<int64_t>(geometry.sink_tokens, incoming.position)),
+      geometry.window_tokens);
+  for (int64_t start = incoming.position; start < incoming.end();) {
+    const int64_t window_end = geometry.Start(
+        start < geometry.sink_tokens ? 0 : geometry.FullWindows(start) + 1);
+    const int64_t end =
+        std::min({window_end, start + geometry.window_tokens, incoming.end()});
+    incoming_.push_back(
+        incoming.View(head, {start, static_cast<int>(end - start)}));
+    start = end;
+  }
+}
+
+void HeadWindows::View(int first, std::span<kernels::WindowView> views) const {
+  const LayerLayout& layer = sequence_.layout->layers[layer_];
+  const PageTable& table = sequence_.table;
+  int index = first;
+  for (kernels::WindowView& view : views) {
+    if (const int slot = index - sinks_; slot < 0) {
+      view = sequence_.View(layer, layer.sinks, head_.sinks[index],
+                            table.SinkRun(layer_, index));
+    } else if (slot < stored_) {
+      const eviction::Window& window = head_.windows[slot];
+      view = sequence_.View(layer, layer.rungs[window.rung], head_.blocks[slot],
+                            table.RunOf(layer_, window));
+    } else {
+      view = incoming_[slot - stored_];
+    }
+    ++index;
+  }
+  for (const auto& [at, view] : replacements_) {
+    if (at >= first && at < index) views[at - first] = view;
+  }
+}
+
+}  // namespace kvtide::internal

@@ -1,0 +1,61 @@
+#ifndef KVTIDE_CACHEMGR_INTERNAL_HEAD_WINDOWS_H_
+#define KVTIDE_CACHEMGR_INTERNAL_HEAD_WINDOWS_H_
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "cachemgr/internal/sequence.h"
+#include "kernels/attention.h"
+#include "kernels/page.h"
+#include "kernels/tokens.h"
+
+namespace kvtide::internal {
+
+// The tokens that a step adds to one layer, in the caller's memory.
+struct Incoming {
+  int64_t end() const { return position + rows.keys.tokens; }
+
+  kernels::WindowView View(int head, TokenRun run) const {
+    return {kernels::CallerPage(rows.keys, run.position - position, head),
+            kernels::CallerPage(rows.values, run.position - position, head),
+            run.position, run.tokens};
+  }
+
+  int layer = 0;
+  int64_t position = 0;
+  KeyValues rows;
+};
+
+// What one KV head attends: its sinks, its stored windows, and the incoming
+// tokens cut where windows end. It reads the page table in place, and so lasts
+// until that changes.
+class HeadWindows final : public kernels::WindowList {
+ public:
+  HeadWindows(const Sequence& sequence, int head, const Incoming& incoming);
+
+  int size() const override {
+    return sinks_ + stored_ + static_cast<int>(incoming_.size());
+  }
+  void View(int first, std::span<kernels::WindowView> views) const override;
+
+  // The place in this list of a window of the table.
+  int IndexOf(int slot) const { return sinks_ + slot; }
+  void Replace(int slot, const kernels::WindowView& view) {
+    replacements_.emplace_back(IndexOf(slot), view);
+  }
+
+ private:
+  const Sequence& sequence_;
+  int layer_;
+  const HeadTable& head_;
+  int sinks_;
+  int stored_;
+  std::vector<kernels::WindowView> incoming_;
+  std::vector<std::pair<int, kernels::WindowView>> replacements_;
+};
+
+}  // namespace kvtide::internal
+
+#endif  // KVTIDE_CACHEMGR_INTERNAL_HEAD_WINDOWS_H_

@@ -1,0 +1,167 @@
+#include "cachemgr/internal/statistics.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "cachemgr/internal/checks.h"
+
+namespace kvtide::internal {
+namespace {
+
+using eviction::Geometry;
+using eviction::Window;
+using kernels::LayerReport;
+
+void UpdateDemand(const kernels::WindowMass& drawn, int64_t queries,
+                  Window& window) {
+  const bool most =
+      std::min(drawn.peak, drawn.mass / static_cast<float>(queries)) > 0.5F;
+  window.demand = static_cast<uint8_t>(std::clamp<int64_t>(
+      window.demand + (most ? queries : -queries), 0, eviction::kMostDemand));
+}
+
+void AddMasses(Sequence& sequence, const LayerReport& report, int head) {
+  const Geometry geometry = sequence.layout->geometry;
+  const int32_t first_near =
+      sequence.exact.store() == nullptr
+          ? 0
+          : geometry.FullWindows(report.start) - kernels::kFarPages + 1;
+  const std::span<const kernels::WindowMass> masses = report.heads[head].windows;
+  const std::span<const int32_t> positions = report.heads[head].positions;
+  const std::span<Window> windows =
+      sequence.table.statistics(report.layer, head);
+  // Both lists are in order, but windows may have gone since the steps.
+  auto window = windows.begin();
+  for (size_t i = 0; i < masses.size(); ++i) {
+    while (window != windows.end() &&
+           geometry.Start(window->index + 1) <= positions[i]) {
+      ++window;
+    }
+    if (window == windows.end()) return;
+    // NaN can come only from a forged snapshot, or from a caller that changes
+    // its arrays during a call; but policies sort by mass.
+    if (positions[i] < geometry.Start(window->index) ||
+        !std::isfinite(masses[i].mass)) {
+      continue;
+    }
+    window->mass += masses[i].mass;
+    window->far_square += masses[i].far_square;
+    if (window->index < first_near) {
+      UpdateDemand(masses[i], report.end - report.start, *window);
+    }
+  }
+}
+
+void ObserveAttention(Sequence& sequence, const LayerReport& report) {
+  for (int h = 0; h < std::ssize(report.heads); ++h) {
+    AddMasses(sequence, report, h);
+    const kernels::HeadTotals& totals = report.heads[h].totals;
+    sequence.policy->Observe(report.layer, h,
+                             {.queries = report.end - report.start,
+                              .query_energy = totals.query_energy,
+                              .square_by_age = totals.square_by_age,
+                              .pairs_by_age = totals.pairs_by_age});
+  }
+}
+
+void ObserveMoments(Sequence& sequence, const LayerReport& report) {
+  const Geometry& geometry = sequence.layout->geometry;
+  const int32_t first = geometry.FullWindows(report.start);
+  const int32_t end = geometry.FullWindows(report.end);
+  auto moments = report.moments.begin();
+  for (int h = 0; moments != report.moments.end(); ++h) {
+    eviction::HeadEvidence evidence = {.filled_windows = end - first};
+    for (int32_t index = first; index < end; ++index, ++moments) {
+      evidence.value_energy += moments->value_energy;
+      const auto slot = sequence.table.head(report.layer, h).Find(index);
+      if (!slot.has_value()) continue;
+      Window& window = sequence.table.statistics(report.layer, h)[*slot];
+      window.key_variance = moments->key_variance;
+      window.value_energy = moments->value_energy;
+    }
+    sequence.policy->Observe(report.layer, h, evidence);
+  }
+}
+
+}  // namespace
+
+void MeasureFilled(Sequence& sequence, const Incoming& incoming) {
+  const Geometry& geometry = sequence.layout->geometry;
+  const int32_t first = geometry.FullWindows(incoming.position);
+  const int32_t count = geometry.FullWindows(incoming.end()) - first;
+  if (count == 0) return;
+  const PageTable& table = sequence.table;
+  const LayerLayout& layer = sequence.layout->layers[incoming.layer];
+  std::vector<kernels::WindowView> filled;
+  for (int h = 0; h < layer.kv_heads; ++h) {
+    eviction::Move at = {incoming.layer, h,
+                         table.head(incoming.layer, h).SlotOf(first)};
+    for (int i = 0; i < count; ++i, ++at.slot) {
+      filled.push_back(
+          table.blocks(at) == kNoBlocks
+              ? incoming.View(h, table.RunOf(at.layer, table.window(at)))
+              : sequence.View(at));
+    }
+  }
+  sequence.backend().Measure(
+      layer.spec, filled,
+      sequence.reports->ExpectMoments(
+          {.layer = incoming.layer,
+           .start = incoming.position,
+           .end = incoming.end(),
+           .moments = std::vector<kernels::WindowMoments>(filled.size())}));
+}
+
+void Observe(Sequence& sequence, const LayerReport& report) {
+  // Statistics that may hold NaN must not reach the policy.
+  if (!sequence.status().ok()) return;
+  for (const kernels::HeadReport& head : report.heads) {
+    const absl::Status status =
+        CheckMagnitudes(*sequence.layout, report.layer, head.totals.magnitudes);
+    if (status.ok()) continue;
+    sequence.fault = absl::InvalidArgumentError(absl::StrCat(
+        status.message(),
+        " (a device finds this after it has stored them, so reset the cache)"));
+    return;
+  }
+  ObserveAttention(sequence, report);
+  ObserveMoments(sequence, report);
+}
+
+void ObserveArrived(Sequence& sequence) {
+  while (const auto report = sequence.reports->Take()) {
+    Observe(sequence, *report);
+  }
+}
+
+absl::Status ObserveAll(Sequence& sequence) {
+  sequence.reports->Await();
+  ObserveArrived(sequence);
+  return sequence.status();
+}
+
+void ForgetQueries(Sequence& sequence, int64_t tokens) {
+  const Geometry& geometry = sequence.layout->geometry;
+  for (int l = 0; l < std::ssize(sequence.table.layers()); ++l) {
+    const LayerTable& layer = sequence.table.layers()[l];
+    // A few rejected tokens change no mean by much.
+    if (tokens >= layer.sealed) continue;
+    for (int h = 0; h < std::ssize(layer.heads); ++h) {
+      for (Window& window : sequence.table.statistics(l, h)) {
+        const int64_t first_far =
+            geometry.Start(window.index + kernels::kFarPages);
+        window.demand = 0;
+        window.far_square *=
+            tokens <= first_far
+                ? 0
+                : static_cast<float>(tokens - first_far) /
+                      static_cast<float>(layer.tokens - first_far);
+      }
+    }
+  }
+}
+
+}  // namespace kvtide::internal

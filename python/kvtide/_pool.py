@@ -1,0 +1,104 @@
+"""The memory and threads that several caches share."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from kvtide import _core, _options
+from kvtide._arrays import current_stream, output_for, readable, ready_on
+
+
+class _Member(Protocol):
+    """What a pool needs of a `kvtide.Cache`."""
+
+    _native: _core.Cache
+
+    def _layer(self, layer: int) -> _core.LayerOptions: ...
+
+
+class Pool:
+    """The memory, threads and kernels of several caches, which it can attend as one batch.
+
+        pool = kvtide.Pool(threads=4)
+        caches = [kvtide.Cache(layers, budget="64MiB", pool=pool) for _ in range(8)]
+
+    Steps of different caches may run at once, on different threads.
+
+    Args:
+        max_bytes: The most that the pages of all its caches may take, as bytes or a size such as
+            "8GiB". A call that finds no room raises BudgetError. By default there is no limit.
+        **options: `device`, `threads` and `kernels`, as for `kvtide.Cache`.
+    """
+
+    def __init__(self, *, max_bytes: str | int | None = None, **options: Any) -> None:
+        self._native = _core.Pool.create(_options.pool_options(options, max_bytes))
+        self._device = self._native.device()
+
+    @property
+    def device(self) -> str:
+        """Where the pages are: "cpu" or "cuda:N"."""
+        return self._device
+
+    @property
+    def kernels(self) -> str:
+        """The kernels in use, such as "avx2"."""
+        return self._native.kernels()
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that its caches hold now. What forks share counts once."""
+        return self._native.held_bytes()
+
+    def attend(
+        self,
+        layer: int,
+        requests: Sequence[tuple[Any, ...]],
+        *,
+        stream: int | None = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """Does `Cache.attend` for a batch, and gives the outputs in order.
+
+        A request is `(cache, q, k, v)` or `(cache, q, k, v, out)`, and may have any number of
+        tokens. One that fails leaves its cache as it was, and the others still run. The first
+        failure is then raised; with `return_exceptions`, each takes the place of its output.
+        """
+        batch = [self._request(layer, request) for request in requests]
+        outputs = [request[-1] for request in batch]
+        if stream is None:
+            stream = current_stream(batch[0][1]) if batch else 0
+        if self._device != "cpu":
+            batch = [(cache, *(ready_on(stream, x) for x in arrays)) for cache, *arrays in batch]
+        for index, failure in self._native.attend(layer, batch, stream):
+            try:
+                failure.raise_error()
+            except (ValueError, MemoryError, RuntimeError) as error:
+                if not return_exceptions:
+                    raise
+                outputs[index] = error
+        return outputs
+
+    def _request(self, layer: int, request: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not (
+            isinstance(request, tuple | list)
+            and len(request) in (4, 5)
+            and isinstance(getattr(request[0], "_native", None), _core.Cache)
+        ):
+            raise TypeError("a request must be (cache, q, k, v) or (cache, q, k, v, out)")
+        cache: _Member = request[0]
+        q, k, v, out = (*request[1:], None)[:4]
+        value_dim = cache._layer(layer).value_dim
+        out = output_for(q, value_dim, self._device) if out is None else out
+        return cache._native, readable(q), readable(k), readable(v), out
+
+
+def pool_for(options: dict[str, Any]) -> Pool:
+    """Takes `pool`, or the options for a new one, out of `options`."""
+    own = {name: options.pop(name, None) for name in _options.POOL_OPTIONS}
+    pool = options.pop("pool", None)
+    if pool is None:
+        return Pool(**own)
+    if not isinstance(pool, Pool):
+        raise TypeError(f"pool is {pool!r}, but must be a kvtide.Pool")
+    if given := [name for name, value in own.items() if value is not None]:
+        raise TypeError(f"with a pool, {given[0]} is the pool's; give it to kvtide.Pool")
+    return pool
