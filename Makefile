@@ -70,7 +70,7 @@ test-python: install $(VENV)/.dev $(VENV)/oldest/.done
 test-races: build-races install
 	seq 0 $$(($(JOBS) - 1)) | TSAN_OPTIONS=halt_on_error=1 GTEST_TOTAL_SHARDS=$(JOBS) \
 	  xargs -P $(JOBS) -I % env GTEST_SHARD_INDEX=% \
-	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*:Pool.*'
+	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*:Pool.*:BackingFaults.OneCache*'
 	KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
 	  $(PARALLEL_PYTEST) tests/python/test_sidecar*.py

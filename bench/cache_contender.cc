@@ -36,37 +36,36 @@ class FastForward : public kernels::CpuBackend {
   double seconds_ = 0;
 };
 
-  absl::Status CacheContender::Fill() {
-    const int64_t row = shape_.query_heads * shape_.head_dim;
-    const int64_t chunk =
-        std::clamp<int64_t>(shape_.tokens / 32, 1, kMostNoise / row);
-    std::vector<float> output(chunk * row);
-    int64_t seed = 0;
-    for (int64_t left = shape_.tokens; left > 0; left -= chunk) {
-      for (int l = 0; l < shape_.layers; ++l, seed += 3) {
-        KVTIDE_RETURN_IF_ERROR(Feed(
-            l, std::min(left, chunk),
-            {Noise(seed), Noise(seed + 1), Noise(seed + 2), output.data()}));
-      }
+absl::Status CacheContender::Fill() {
+  const int64_t row = shape_.query_heads * shape_.head_dim;
+  const int64_t chunk =
+      std::clamp<int64_t>(shape_.tokens / 32, 1, kMostNoise / row);
+  std::vector<float> output(chunk * row);
+  int64_t seed = 0;
+  for (int64_t left = shape_.tokens; left > 0; left -= chunk) {
+    for (int l = 0; l < shape_.layers; ++l, seed += 3) {
+      KVTIDE_RETURN_IF_ERROR(
+          Feed(l, std::min(left, chunk),
+               {Noise(seed), Noise(seed + 1), Noise(seed + 2), output.data()}));
     }
-    return absl::OkStatus();
   }
+  return absl::OkStatus();
+}
 
-  absl::Status CacheContender::Feed(int layer, int64_t tokens, const Step& step) {
-    const auto rows = [&](const float* data, int heads) {
-      return Tokens::Dense(data, DType::kF32, tokens, heads, shape_.head_dim);
-    };
-    absl::Status status;
-    seconds_ += Seconds([&] {
-      status = cache_.Attend(
-          layer, rows(step.queries, shape_.query_heads),
-          {rows(step.keys, shape_.kv_heads),
-           rows(step.values, shape_.kv_heads)},
-          MutableTokens::Dense(step.output, DType::kF32, tokens,
-                               shape_.query_heads, shape_.head_dim));
-    });
-    return status;
-  }
+absl::Status CacheContender::Feed(int layer, int64_t tokens, const Step& step) {
+  const auto rows = [&](const float* data, int heads) {
+    return Tokens::Dense(data, DType::kF32, tokens, heads, shape_.head_dim);
+  };
+  absl::Status status;
+  seconds_ += Seconds([&] {
+    status = cache_.Attend(
+        layer, rows(step.queries, shape_.query_heads),
+        {rows(step.keys, shape_.kv_heads), rows(step.values, shape_.kv_heads)},
+        MutableTokens::Dense(step.output, DType::kF32, tokens,
+                             shape_.query_heads, shape_.head_dim));
+  });
+  return status;
+}
 
 std::optional<double> CacheContender::managing_seconds() const {
   return seconds_ - backend_.seconds();

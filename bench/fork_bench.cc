@@ -33,8 +33,8 @@ absl::Status TimeForks(const std::string& label, const Shape& shape,
   std::ranges::sort(ms);
   std::cout << absl::StrFormat(
       "Forking %s %s: median %.1f ms, slowest %.1f ms\n",
-      FormatBytes(parent->cache().stats().used_bytes), label, ms[kTimedForks / 2],
-      ms.back());
+      FormatBytes(parent->cache().stats().used_bytes), label,
+      ms[kTimedForks / 2], ms.back());
   return absl::OkStatus();
 }
 
@@ -68,11 +68,12 @@ absl::Status MeasureSharing() {
 absl::Status Run() {
   // Each is 256 MiB, and ends within a window, whose pages must be copied.
   const Shape coded = {.layers = 32, .tokens = 20'480};
-  KVTIDE_RETURN_IF_ERROR(TimeForks("of hot pages", {.layers = 32, .tokens = 2'048},
-                                   {.budget = "1TiB"}));
+  KVTIDE_RETURN_IF_ERROR(TimeForks(
+      "of hot pages", {.layers = 32, .tokens = 2'048}, {.budget = "1TiB"}));
   KVTIDE_RETURN_IF_ERROR(TimeForks("at 10%", coded, {.budget = "10%"}));
-  KVTIDE_RETURN_IF_ERROR(TimeForks("at 10%, with a backing store", coded,
-                                   {.budget = "10%", .backing = kMemoryBacking}));
+  KVTIDE_RETURN_IF_ERROR(
+      TimeForks("at 10%, with a backing store", coded,
+                {.budget = "10%", .backing = kMemoryBacking}));
   return MeasureSharing();
 }
 

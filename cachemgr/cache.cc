@@ -79,7 +79,8 @@ absl::Status Cache::Attend(int layer, const Tokens& queries,
 }
 
 absl::Status Cache::Truncate(int64_t tokens) {
-  return state_->Use([&](Sequence& s) { return internal::Truncate(s, tokens); });
+  return state_->Use(
+      [&](Sequence& s) { return internal::Truncate(s, tokens); });
 }
 
 absl::Status Cache::Pin(int64_t start, int64_t end) {
@@ -87,7 +88,8 @@ absl::Status Cache::Pin(int64_t start, int64_t end) {
 }
 
 absl::Status Cache::Unpin(int64_t start, int64_t end) {
-  return state_->Use([&](Sequence& s) { return internal::Unpin(s, start, end); });
+  return state_->Use(
+      [&](Sequence& s) { return internal::Unpin(s, start, end); });
 }
 
 absl::Status Cache::SetBudget(const std::string& budget) {
@@ -110,8 +112,8 @@ absl::Status Cache::SetBudget(const std::string& budget) {
 absl::StatusOr<Cache> Cache::Fork() const {
   return state_->Use([&](Sequence& sequence) -> absl::StatusOr<Cache> {
     KVTIDE_ASSIGN_OR_RETURN(auto fork, internal::Fork(sequence));
-    return Cache(pool_,
-                 std::make_unique<CacheState>(state_->options, std::move(fork)));
+    return Cache(
+        pool_, std::make_unique<CacheState>(state_->options, std::move(fork)));
   });
 }
 
@@ -137,7 +139,8 @@ absl::StatusOr<int64_t> Cache::ExtentsFor(int64_t tokens) const {
   return state_->Use([&](Sequence& sequence) -> absl::StatusOr<int64_t> {
     KVTIDE_ASSIGN_OR_RETURN(
         const int64_t bytes,
-        internal::MostRoom(*sequence.layout, sequence.limits.budget_bytes, tokens));
+        internal::MostRoom(*sequence.layout, sequence.limits.budget_bytes,
+                           tokens));
     return sequence.memory->ExtentsFor(bytes);
   });
 }
@@ -178,10 +181,13 @@ int64_t Cache::tokens_seen() const {
 
 const CacheOptions& Cache::options() const { return state_->options; }
 
-int Cache::window_tokens() const { return state_->layout->geometry.window_tokens; }
+int Cache::window_tokens() const {
+  return state_->layout->geometry.window_tokens;
+}
 
 absl::Status CheckUsable(const Cache& cache) {
-  return cache.state_->Use([](Sequence& /*sequence*/) { return absl::OkStatus(); });
+  return cache.state_->Use(
+      [](Sequence& /*sequence*/) { return absl::OkStatus(); });
 }
 
 }  // namespace kvtide

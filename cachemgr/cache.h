@@ -52,11 +52,10 @@ class Cache {
                                     const std::string& backing = kMemoryBacking,
                                     std::string* note = nullptr);
   // The same from a file, which is read in pieces.
-  static absl::StatusOr<Cache> LoadFile(const std::string& path,
-                                    const Pool& pool,
-                                    const ExpectedModel& expected = {},
-                                    const std::string& backing = kMemoryBacking,
-                                    std::string* note = nullptr);
+  static absl::StatusOr<Cache> LoadFile(
+      const std::string& path, const Pool& pool,
+      const ExpectedModel& expected = {},
+      const std::string& backing = kMemoryBacking, std::string* note = nullptr);
 
   Cache(Cache&& other) noexcept;
   Cache& operator=(Cache&& other) noexcept;
@@ -99,7 +98,8 @@ class Cache {
   // layers differ in length, this is kFailedPrecondition.
   absl::StatusOr<std::string> Save(absl::string_view note = "") const;
   // The same into a file, in pieces, as WriteSnapshotFile says.
-  absl::Status SaveFile(const std::string& path, absl::string_view note = "") const;
+  absl::Status SaveFile(const std::string& path,
+                        absl::string_view note = "") const;
 
   // Becomes the cache that Save was called on, whose options must have meant
   // the same, or else kFailedPrecondition. This one must have seen no token.
@@ -123,8 +123,8 @@ class Cache {
   CacheStats stats() const;
   int64_t tokens_seen() const;  // As in stats(), but cheap.
 
-  // The options, with the defaults filled in. SetBudget changes them, and so must
-  // not run while another thread reads them.
+  // The options, with the defaults filled in. SetBudget changes them, and so
+  // must not run while another thread reads them.
   const CacheOptions& options() const;
   int window_tokens() const;  // The policy's. Windows begin after the sinks.
   const Pool& pool() const { return pool_; }

@@ -18,51 +18,51 @@ template <typename Struct>
 inline constexpr auto kFields = nullptr;
 
 template <>
-inline constexpr auto kFields<LayerOptions> = std::tuple{
-    std::pair("query_heads", &LayerOptions::query_heads),
-    std::pair("kv_heads", &LayerOptions::kv_heads),
-    std::pair("head_dim", &LayerOptions::head_dim),
-    std::pair("value_dim", &LayerOptions::value_dim),
-    std::pair("scale", &LayerOptions::scale),
-    std::pair("soft_cap", &LayerOptions::soft_cap),
-    std::pair("sliding_window", &LayerOptions::sliding_window),
-    std::pair("sink_logits", &LayerOptions::sink_logits),
-    std::pair("rope_frequencies", &LayerOptions::rope_frequencies)};
+inline constexpr auto kFields<LayerOptions> =
+    std::tuple{std::pair("query_heads", &LayerOptions::query_heads),
+               std::pair("kv_heads", &LayerOptions::kv_heads),
+               std::pair("head_dim", &LayerOptions::head_dim),
+               std::pair("value_dim", &LayerOptions::value_dim),
+               std::pair("scale", &LayerOptions::scale),
+               std::pair("soft_cap", &LayerOptions::soft_cap),
+               std::pair("sliding_window", &LayerOptions::sliding_window),
+               std::pair("sink_logits", &LayerOptions::sink_logits),
+               std::pair("rope_frequencies", &LayerOptions::rope_frequencies)};
 
 template <>
-inline constexpr auto kFields<CacheOptions> = std::tuple{
-    std::pair("layers", &CacheOptions::layers),
-    std::pair("budget", &CacheOptions::budget),
-    std::pair("max_tokens", &CacheOptions::max_tokens),
-    std::pair("policy", &CacheOptions::policy),
-    std::pair("hot_dtype", &CacheOptions::hot_dtype),
-    std::pair("sink_tokens", &CacheOptions::sink_tokens),
-    std::pair("recent_tokens", &CacheOptions::recent_tokens),
-    std::pair("kv_types", &CacheOptions::kv_types),
-    std::pair("model_id", &CacheOptions::model_id),
-    std::pair("backing", &CacheOptions::backing),
-    std::pair("backing_limit", &CacheOptions::backing_limit),
-    std::pair("profile", &CacheOptions::profile),
-    std::pair("nvm_noise", &CacheOptions::nvm_noise),
-    std::pair("rewind_tokens", &CacheOptions::rewind_tokens)};
+inline constexpr auto kFields<CacheOptions> =
+    std::tuple{std::pair("layers", &CacheOptions::layers),
+               std::pair("budget", &CacheOptions::budget),
+               std::pair("max_tokens", &CacheOptions::max_tokens),
+               std::pair("policy", &CacheOptions::policy),
+               std::pair("hot_dtype", &CacheOptions::hot_dtype),
+               std::pair("sink_tokens", &CacheOptions::sink_tokens),
+               std::pair("recent_tokens", &CacheOptions::recent_tokens),
+               std::pair("kv_types", &CacheOptions::kv_types),
+               std::pair("model_id", &CacheOptions::model_id),
+               std::pair("backing", &CacheOptions::backing),
+               std::pair("backing_limit", &CacheOptions::backing_limit),
+               std::pair("profile", &CacheOptions::profile),
+               std::pair("nvm_noise", &CacheOptions::nvm_noise),
+               std::pair("rewind_tokens", &CacheOptions::rewind_tokens)};
 
 template <>
-inline constexpr auto kFields<Profile> = std::tuple{
-    std::pair("model_id", &Profile::model_id),
-    std::pair("layers", &Profile::layers),
-    std::pair("kv_types", &Profile::kv_types),
-    std::pair("nvm4_levels", &Profile::nvm4_levels)};
+inline constexpr auto kFields<Profile> =
+    std::tuple{std::pair("model_id", &Profile::model_id),
+               std::pair("layers", &Profile::layers),
+               std::pair("kv_types", &Profile::kv_types),
+               std::pair("nvm4_levels", &Profile::nvm4_levels)};
 
 template <>
-inline constexpr auto kFields<LayerProfile> = std::tuple{
-    std::pair("head_dim", &LayerProfile::head_dim),
-    std::pair("heads", &LayerProfile::heads)};
+inline constexpr auto kFields<LayerProfile> =
+    std::tuple{std::pair("head_dim", &LayerProfile::head_dim),
+               std::pair("heads", &LayerProfile::heads)};
 
 template <>
-inline constexpr auto kFields<HeadWeights> = std::tuple{
-    std::pair("keys", &HeadWeights::keys),
-    std::pair("values", &HeadWeights::values),
-    std::pair("deletion", &HeadWeights::deletion)};
+inline constexpr auto kFields<HeadWeights> =
+    std::tuple{std::pair("keys", &HeadWeights::keys),
+               std::pair("values", &HeadWeights::values),
+               std::pair("deletion", &HeadWeights::deletion)};
 
 template <>
 inline constexpr auto kFields<CacheStats> = std::tuple{

@@ -30,15 +30,15 @@ using internal::SnapshotReader;
 FileToWrite SnapshotFile(const std::string& path) { return {path, path, 0600}; }
 
 absl::Status CheckSavable(Sequence& sequence, absl::string_view note) {
-  KVTIDE_RETURN_IF_ERROR(
-      internal::CheckRange("the size of note", std::ssize(note), 0, UINT32_MAX));
+  KVTIDE_RETURN_IF_ERROR(internal::CheckRange("the size of note",
+                                              std::ssize(note), 0, UINT32_MAX));
   KVTIDE_RETURN_IF_ERROR(internal::ObserveAll(sequence));
   const int64_t whole = sequence.table.FewestTokens();
   if (whole == sequence.table.MostTokens()) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      "a step has stopped half way: some layers have ",
-      sequence.table.MostTokens(), " tokens, and others ", whole,
-      "; finish it, or undo it by truncating to ", whole));
+  return absl::FailedPreconditionError(
+      absl::StrCat("a step has stopped half way: some layers have ",
+                   sequence.table.MostTokens(), " tokens, and others ", whole,
+                   "; finish it, or undo it by truncating to ", whole));
 }
 
 absl::Status Write(internal::CacheState& state, absl::string_view note,
@@ -50,9 +50,11 @@ absl::Status Write(internal::CacheState& state, absl::string_view note,
   return writer.Finish();
 }
 
-absl::Status CheckSameOptions(const Sequence& own, const CacheOptions& options) {
-  KVTIDE_ASSIGN_OR_RETURN(const auto layout,
-                          internal::MakeLayout(options, own.pool.extent_bytes()));
+absl::Status CheckSameOptions(const Sequence& own,
+                              const CacheOptions& options) {
+  KVTIDE_ASSIGN_OR_RETURN(
+      const auto layout,
+      internal::MakeLayout(options, own.pool.extent_bytes()));
   KVTIDE_ASSIGN_OR_RETURN(const internal::Limits limits,
                           internal::LimitsOf(*layout, layout->options));
   if (limits == own.limits && MeanTheSame(*layout, *own.layout))
@@ -67,7 +69,8 @@ absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
   return state_->Use([&](Sequence& sequence) -> absl::StatusOr<std::string> {
     KVTIDE_RETURN_IF_ERROR(CheckSavable(sequence, note));
     std::string bytes;
-    // Enough, unless pages are tiny, for the string not to be copied as it grows.
+    // Enough, unless pages are tiny, for the string not to be copied as it
+    // grows.
     bytes.reserve(sequence.used_bytes() + sequence.exact.bytes() * 65 / 64 +
                   note.size());
     KVTIDE_RETURN_IF_ERROR(Write(*state_, note, [&](absl::string_view more) {
@@ -99,7 +102,8 @@ absl::StatusOr<Cache> Cache::LoadFrom(ByteSource source, const Pool& pool,
         KVTIDE_ASSIGN_OR_RETURN(header, internal::ReadHeader(reader));
         CacheOptions& options = header.options;
         KVTIDE_RETURN_IF_ERROR(internal::CheckModel(options, expected));
-        if (!options.backing.empty() && !backing.empty()) options.backing = backing;
+        if (!options.backing.empty() && !backing.empty())
+          options.backing = backing;
         KVTIDE_ASSIGN_OR_RETURN(cache, Create(options, pool));
         return cache->state_->Use(
             [&](Sequence& sequence) { return ReadState(reader, sequence); });
@@ -163,7 +167,8 @@ absl::Status WriteSnapshotFile(const std::string& path,
 absl::StatusOr<std::string> ReadSnapshotFile(const std::string& path) {
   KVTIDE_ASSIGN_OR_RETURN(const ByteSource file, ByteSource::OfFile(path));
   // Any other file is refused on its first bytes, however large it is.
-  const size_t start = std::min<size_t>(internal::kSnapshotMagic.size(), file.size);
+  const size_t start =
+      std::min<size_t>(internal::kSnapshotMagic.size(), file.size);
   std::string bytes(start, '\0');
   KVTIDE_RETURN_IF_ERROR(file.read(bytes));
   if (bytes != internal::kSnapshotMagic) return bytes;

@@ -13,14 +13,14 @@ enum class Tier : uint8_t { kHot, kWarm, kCold };
 
 // Windows are counted for each layer and KV head. Sinks are in no window.
 struct CacheStats {
-  int64_t tokens_seen = 0;    // By the layer that has seen the most.
+  int64_t tokens_seen = 0;  // By the layer that has seen the most.
   // Truncating to this length or more finds every removed token still hot.
   int64_t sealed_tokens = 0;
   int64_t budget_bytes = 0;
   // All that the cache holds: hot_bytes + warm_bytes + overhead_bytes.
   int64_t used_bytes = 0;
   int64_t peak_bytes = 0;  // Since the budget was last lowered.
-  int64_t hot_bytes = 0;  // With the sinks.
+  int64_t hot_bytes = 0;   // With the sinks.
   int64_t warm_bytes = 0;
   int64_t overhead_bytes = 0;  // Page tables, statistics and slack.
   // The most working memory that a call may have needed, outside the budget.

@@ -25,8 +25,9 @@ constexpr absl::string_view kFileErrorTag = "kvtide/file";
 
 absl::Status Cannot(absl::StatusCode code, absl::string_view verb,
                     absl::string_view name, absl::string_view cause) {
-  absl::Status status(code, absl::StrCat("cannot ", verb, " ",
-                                         absl::Utf8SafeCEscape(name), ": ", cause));
+  absl::Status status(
+      code, absl::StrCat("cannot ", verb, " ", absl::Utf8SafeCEscape(name),
+                         ": ", cause));
   status.SetPayload(kFileErrorTag, absl::Cord());
   return status;
 }
@@ -73,9 +74,10 @@ absl::Status WriteWholeFile(const FileToWrite& file,
   const fs::path folder = target.parent_path() / ".";
   std::random_device random;
   const fs::path partial =
-      folder / absl::StrCat(kPartialPrefix, absl::Hex(random()), absl::Hex(random()));
-  const Descriptor opened(
-      open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, file.mode));
+      folder /
+      absl::StrCat(kPartialPrefix, absl::Hex(random()), absl::Hex(random()));
+  const Descriptor opened(open(
+      partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, file.mode));
   KVTIDE_RETURN_IF_ERROR(check(opened.valid()));
   absl::Status status = fill(
       [&](absl::string_view bytes) { return check(WriteAll(opened, bytes)); });
@@ -91,7 +93,8 @@ absl::Status WriteWholeFile(const FileToWrite& file,
   return check(entries.valid() && fsync(entries.get()) == 0);
 }
 
-absl::Status FileError(absl::string_view verb, absl::string_view name, int error) {
+absl::Status FileError(absl::string_view verb, absl::string_view name,
+                       int error) {
   absl::StatusCode code = absl::StatusCode::kPermissionDenied;
   if (error == ENOENT) code = absl::StatusCode::kNotFound;
   if (error == ENOSPC || error == EDQUOT || error == EFBIG) {

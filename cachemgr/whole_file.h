@@ -30,7 +30,8 @@ absl::Status WriteWholeFile(const FileToWrite& file,
                             absl::FunctionRef<absl::Status(ByteSink)> fill);
 
 // "cannot VERB NAME: CAUSE", for the error number `error`.
-absl::Status FileError(absl::string_view verb, absl::string_view name, int error);
+absl::Status FileError(absl::string_view verb, absl::string_view name,
+                       int error);
 // Tells such a status from a cache's own, which may have the same code.
 bool IsFileError(const absl::Status& status);
 

@@ -73,7 +73,7 @@ absl::StatusOr<CacheOptions> FromMessage(const v1::CacheOptions& message,
                           .model_id = message.model_id(),
                           .backing_limit = message.backing_limit(),
                           .nvm_noise = message.nvm_noise(),
-.rewind_tokens = message.rewind_tokens()};
+                          .rewind_tokens = message.rewind_tokens()};
   if (message.has_profile()) options.profile = ProfileFrom(message.profile());
   KVTIDE_ASSIGN_OR_RETURN(options.backing,
                           BackingFor(message.backing(), directory));
@@ -139,7 +139,8 @@ void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
 void ToMessage(const CacheStats& stats, v1::Stats& message) {
   ForEachField<CacheStats>([&](const char* name, auto member) {
     v1::Stats::GetReflection()->SetInt64(
-        &message, v1::Stats::GetDescriptor()->FindFieldByName(name), stats.*member);
+        &message, v1::Stats::GetDescriptor()->FindFieldByName(name),
+        stats.*member);
   });
 }
 

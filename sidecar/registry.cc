@@ -119,7 +119,8 @@ absl::StatusOr<Sequence::Reservation> Registry::Reserve(const Cache& cache) {
   return reservation;
 }
 
-absl::Status Registry::SetBudget(Sequence& sequence, const std::string& budget) {
+absl::Status Registry::SetBudget(Sequence& sequence,
+                                 const std::string& budget) {
   CacheOptions options = sequence.cache.options();
   options.budget = budget;
   KVTIDE_RETURN_IF_ERROR(CheckWithinLimits(options));
@@ -128,9 +129,9 @@ absl::Status Registry::SetBudget(Sequence& sequence, const std::string& budget) 
                           Cache::Create(options, sequence.cache.pool()));
   const Needs wanted = NeedsOf(like);
   auto& [slot, memory, disk] = sequence.reservation;
-  KVTIDE_ASSIGN_OR_RETURN(
-      Quota::Share more_memory,
-      memory_.Take(std::max<int64_t>(0, wanted.memory_bytes - memory.amount())));
+  KVTIDE_ASSIGN_OR_RETURN(Quota::Share more_memory,
+                          memory_.Take(std::max<int64_t>(
+                              0, wanted.memory_bytes - memory.amount())));
   KVTIDE_ASSIGN_OR_RETURN(
       Quota::Share more_disk,
       disk_.Take(std::max<int64_t>(0, wanted.disk_bytes - disk.amount())));

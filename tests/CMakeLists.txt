@@ -21,18 +21,21 @@ target_link_libraries(kvtide_test_support PUBLIC kvtide_test_rig GTest::gmock GT
 add_executable(kvtide_tests
   cachemgr/backing_test.cc
   cachemgr/cache_test.cc
+  cachemgr/fork_test.cc
   cachemgr/input_test.cc
   cachemgr/model_test.cc
   cachemgr/naive_model.cc
+  cachemgr/page_table_test.cc
   cachemgr/pool_test.cc
   cachemgr/snapshot_test.cc
   cachemgr/surface.cc
+  cachemgr/truncate_test.cc
   eviction/policy_test.cc
   kernels/attention_test.cc
   kernels/format_test.cc)
 target_link_libraries(kvtide_tests PRIVATE kvtide_test_support kvtide_eviction kvtide_kernels)
 # The naive model takes most of its time.
-set_source_files_properties(cachemgr/model_test.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(cachemgr/naive_model.cc PROPERTIES COMPILE_OPTIONS -O2)
 foreach(suite Isas Policies)
   add_test(NAME ${suite} COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=${suite}/*)
 endforeach()
@@ -40,9 +43,10 @@ add_test(NAME Others COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=-Isas/*
 
 # The manager's own suite, over the CUDA code.
 set(manager kvtide_tests --gtest_brief=1)
-add_cuda_test(GpuManager cuda ${manager} --gtest_filter=Backing*:CacheTest.*:Pool.*:Snapshot.*:Policies/ModelTest.*)
+add_cuda_test(GpuManager cuda ${manager} --gtest_filter=Backing*:CacheTest.*:Pool.*:Snapshot.*:Forks.*:Truncation.*:Policies/ModelTest.*)
 add_cuda_test(EmulatedCache random ${manager} --gtest_filter=CacheTest.*)
 add_cuda_test(EmulatedPool reverse ${manager} --gtest_filter=Pool.*:Snapshot.*)
+add_cuda_test(EmulatedForks random ${manager} --gtest_filter=Forks.*:Truncation.*)
 add_cuda_test(EmulatedBacking random ${manager} --gtest_filter=Backing.*)
 add_cuda_test(EmulatedModel forward ${manager} --gtest_filter=Policies/ModelTest.*)
 

@@ -59,7 +59,8 @@ int64_t ChargeForUndo(const PageTable& table, int64_t tokens) {
 
 // For a policy that makes room: the charge of all that it may not move. Pinned
 // windows count from now on if they are living or still to come.
-int64_t ChargeUnmovable(const PageTable& table, Pins pins, int64_t most_tokens) {
+int64_t ChargeUnmovable(const PageTable& table, Pins pins,
+                        int64_t most_tokens) {
   const Layout& layout = table.layout();
   int64_t charge = layout.minimum_bytes + PinBytes(pins);
   for (int l = 0; l < std::ssize(layout.layers) && !pins.empty(); ++l) {
@@ -81,16 +82,19 @@ int64_t ChargeUnmovable(const PageTable& table, Pins pins, int64_t most_tokens) 
 // The charge of the windows that growing a layer to `tokens` would list.
 int64_t ChargeOfNew(const PageTable& table, int layer, int64_t tokens) {
   const Layout& layout = table.layout();
-  const int32_t open = layout.geometry.FullWindows(table.layers()[layer].tokens);
+  const int32_t open =
+      layout.geometry.FullWindows(table.layers()[layer].tokens);
   int64_t windows = 0;
   for (const HeadTable& head : table.layers()[layer].heads) {
-    windows += layout.geometry.Windows(tokens) - open - (head.Find(open) ? 1 : 0);
+    windows +=
+        layout.geometry.Windows(tokens) - open - (head.Find(open) ? 1 : 0);
   }
   return windows * layout.layers[layer].rung_bytes[kHot];
 }
 
 // That of the recent windows that the other layers will add.
-int64_t ChargeOfLayersToCome(const PageTable& table, int layer, int64_t tokens) {
+int64_t ChargeOfLayersToCome(const PageTable& table, int layer,
+                             int64_t tokens) {
   const Layout& layout = table.layout();
   int64_t charge = 0;
   for (int l = 0; l < std::ssize(layout.layers); ++l) {
@@ -121,8 +125,9 @@ int64_t WrittenToFree(const Layout& layout, int64_t shortfall_bytes) {
 // window were to go hot and keep its codes too.
 int64_t WrittenToPromote(const PageTable& table, int layer, int64_t new_bytes) {
   const LayerLayout& costs = table.layout().layers[layer];
-  const int64_t windows = costs.kv_heads * std::ssize(table.head(layer, 0).windows) +
-                          new_bytes / costs.rung_bytes[kHot];
+  const int64_t windows =
+      costs.kv_heads * std::ssize(table.head(layer, 0).windows) +
+      new_bytes / costs.rung_bytes[kHot];
   return windows * (costs.rung_bytes[kHot] + costs.rung_bytes.back());
 }
 
@@ -196,8 +201,9 @@ int64_t Shortfall(const PageTable& table, int64_t budget_bytes, int layer) {
 Room RoomToRefit(const PageTable& table, int64_t budget_bytes,
                  int64_t charge_bytes, int64_t written_bytes) {
   const Layout& layout = table.layout();
-  const int64_t total =
-      layout.hard_budget() ? std::min(charge_bytes, budget_bytes) : charge_bytes;
+  const int64_t total = layout.hard_budget()
+                            ? std::min(charge_bytes, budget_bytes)
+                            : charge_bytes;
   if (layout.accounting == Accounting::kMakesRoom) {
     written_bytes += WrittenToFree(layout, charge_bytes - budget_bytes);
   }
@@ -235,9 +241,10 @@ absl::StatusOr<int64_t> MostRoom(const Layout& layout, int64_t budget_bytes,
 
 absl::Status OverBudget(int64_t budget_bytes, absl::string_view what,
                         int64_t bytes, absl::string_view remedy) {
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "budget is ", FormatBytes(budget_bytes), ", but ", what,
-      " the cache needs ", bytes, " bytes (", FormatBytes(bytes), "); ", remedy));
+  return absl::ResourceExhaustedError(
+      absl::StrCat("budget is ", FormatBytes(budget_bytes), ", but ", what,
+                   " the cache needs ", bytes, " bytes (", FormatBytes(bytes),
+                   "); ", remedy));
 }
 
 }  // namespace kvtide::internal

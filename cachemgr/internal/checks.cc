@@ -144,7 +144,8 @@ absl::Status CheckPoolOptions(const PoolOptions& options) {
   KVTIDE_RETURN_IF_ERROR(CheckRange("threads", options.threads, 0, 1024));
   KVTIDE_RETURN_IF_ERROR(
       CheckRange("extent_bytes", options.extent_bytes, 64, 1 << 30));
-  KVTIDE_RETURN_IF_ERROR(CheckRange("max_bytes", options.max_bytes.value_or(kMaxBytes),
+  KVTIDE_RETURN_IF_ERROR(CheckRange("max_bytes",
+                                    options.max_bytes.value_or(kMaxBytes),
                                     options.extent_bytes, kMaxBytes));
   if (options.extent_bytes % 64 != 0) {
     return absl::InvalidArgumentError(absl::StrCat(

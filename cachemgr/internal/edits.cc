@@ -65,11 +65,9 @@ struct Cost {
 
 // The last part of an edit that can fail. `least_bytes` is what LeastBudget
 // gives for it; the texts are for OverBudget. Gives the staging buffer.
-absl::StatusOr<PoolState::Scratch> Prepare(Sequence& sequence,
-                                           int64_t budget_bytes,
-                                           const Cost& cost, int64_t least_bytes,
-                                           absl::string_view what,
-                                           absl::string_view remedy) {
+absl::StatusOr<PoolState::Scratch> Prepare(
+    Sequence& sequence, int64_t budget_bytes, const Cost& cost,
+    int64_t least_bytes, absl::string_view what, absl::string_view remedy) {
   const int64_t charge = sequence.table.charged_bytes() + cost.growth_bytes;
   if (sequence.layout->accounting == Accounting::kKeepsAll) {
     least_bytes = std::max(least_bytes, charge);
@@ -79,9 +77,9 @@ absl::StatusOr<PoolState::Scratch> Prepare(Sequence& sequence,
   KVTIDE_RETURN_IF_ERROR(ObserveAll(sequence));
   KVTIDE_ASSIGN_OR_RETURN(auto staging,
                           sequence.pool.BorrowScratch(kStagingBytes));
-  KVTIDE_RETURN_IF_ERROR(
-      SecureRoom(sequence, RoomToRefit(sequence.table, budget_bytes, charge,
-                                       cost.written_bytes)));
+  KVTIDE_RETURN_IF_ERROR(SecureRoom(
+      sequence,
+      RoomToRefit(sequence.table, budget_bytes, charge, cost.written_bytes)));
   return staging;
 }
 
@@ -219,8 +217,9 @@ absl::Status Unpin(Sequence& sequence, int64_t start, int64_t end) {
   cost.Add(table, MovesTo(kHot + 1, table, range,
                           [&](const WindowId& id, const Window& /*window*/) {
                             return keeps_all &&
-                                   id.index < sequence.policy->FirstRecent(
-                                                  table.layers()[id.layer].tokens);
+                                   id.index <
+                                       sequence.policy->FirstRecent(
+                                           table.layers()[id.layer].tokens);
                           }));
   KVTIDE_ASSIGN_OR_RETURN(
       const auto staging,

@@ -18,7 +18,8 @@ void AddCopy(const PageMemory& from, PageMemory& to, PageBlocks& page,
              std::vector<BlockCopy>& copies) {
   const PageBlocks old = std::exchange(page, to.Allocate(size));
   if (used.codes > 0) {
-    copies.push_back({from.Address(old.codes), to.Address(page.codes), used.codes});
+    copies.push_back(
+        {from.Address(old.codes), to.Address(page.codes), used.codes});
   }
   if (used.scales > 0) {
     copies.push_back(
@@ -71,7 +72,8 @@ absl::StatusOr<std::unique_ptr<Sequence>> Fork(Sequence& parent) {
 absl::Status BorrowExtents(Sequence& sequence,
                            std::span<std::byte* const> extents) {
   if (!sequence.memory->shared()) return sequence.memory->Borrow(extents);
-  auto own = std::make_unique<PageMemory>(sequence.layout->slabs, sequence.pool);
+  auto own =
+      std::make_unique<PageMemory>(sequence.layout->slabs, sequence.pool);
   KVTIDE_RETURN_IF_ERROR(own->Borrow(extents));
   KVTIDE_RETURN_IF_ERROR(
       CopyAll(sequence.table, *sequence.memory, *own, sequence.backend()));
@@ -102,12 +104,12 @@ void UnshareOpenPages(Sequence& sequence) {
     };
     for (int h = 0; h < layer.kv_heads; ++h) {
       const HeadTable& head = table.head(l, h);
-      for (int page = 0;
-           tokens < layout.geometry.sink_tokens && page < std::ssize(head.sinks);
+      for (int page = 0; tokens < layout.geometry.sink_tokens &&
+                         page < std::ssize(head.sinks);
            ++page) {
-        table.SetSinks(l, h, page,
-                       unshared(layer.sinks, head.sinks[page],
-                                table.SinkRun(l, page)));
+        table.SetSinks(
+            l, h, page,
+            unshared(layer.sinks, head.sinks[page], table.SinkRun(l, page)));
       }
       if (const auto slot = head.Find(layout.geometry.FullWindows(tokens))) {
         table.SetBlocks({l, h, *slot},

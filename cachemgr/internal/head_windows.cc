@@ -11,9 +11,9 @@ HeadWindows::HeadWindows(const Sequence& sequence, int head,
       head_(sequence.table.head(layer_, head)),
       stored_(static_cast<int>(head_.windows.size())) {
   const eviction::Geometry& geometry = sequence.layout->geometry;
-  sinks_ = kernels::CeilDiv(
-      static_cast<int>(std::min<int64_t>(geometry.sink_tokens, incoming.position)),
-      geometry.window_tokens);
+  sinks_ = kernels::CeilDiv(static_cast<int>(std::min<int64_t>(
+                                geometry.sink_tokens, incoming.position)),
+                            geometry.window_tokens);
   for (int64_t start = incoming.position; start < incoming.end();) {
     const int64_t window_end = geometry.Start(
         start < geometry.sink_tokens ? 0 : geometry.FullWindows(start) + 1);

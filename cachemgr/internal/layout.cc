@@ -211,8 +211,9 @@ void PriceLayers(Layout& layout) {
     for (const Storage& rung : layer.rungs) {
       layer.rung_bytes.push_back(cost(rung) + kEntryBytes);
     }
-    layout.most_written_for_freed = std::max(
-        layout.most_written_for_freed, MostWrittenForFreed(layout.slabs, layer));
+    layout.most_written_for_freed =
+        std::max(layout.most_written_for_freed,
+                 MostWrittenForFreed(layout.slabs, layer));
     const int64_t sink_pages = int64_t{layer.kv_heads} * layout.sink_pages();
     layout.bookkeeping_bytes += static_cast<int64_t>(
         kLayerBytes + layer.rungs.size() * kRungBytes +

@@ -75,7 +75,8 @@ class Recoding {
       blocks[role] = sequence_.memory->Allocate(bytes);
       table_.SetBlocks(move, blocks);
       const kernels::Page& staged = pages_[i].to;
-      copies.push_back({staged.codes, Address(blocks[role].codes), bytes.codes});
+      copies.push_back(
+          {staged.codes, Address(blocks[role].codes), bytes.codes});
       if (bytes.scales == 0) continue;
       copies.push_back(
           {staged.scales, Address(blocks[role].scales), bytes.scales});
@@ -140,7 +141,8 @@ class Recoding {
 };
 
 // Gives a window other blocks, which need no writing.
-void Exchange(Sequence& sequence, const Move& move, const WindowBlocks& blocks) {
+void Exchange(Sequence& sequence, const Move& move,
+              const WindowBlocks& blocks) {
   PageTable& table = sequence.table;
   Free(sequence, table.blocks(move),
        sequence.layout->layers[move.layer].rungs[table.window(move).rung]);

@@ -31,7 +31,8 @@ int HeadTable::SlotOf(int32_t index) const {
   if (windows.empty() || windows.back().index < index)
     return static_cast<int>(windows.size());
   // The window being filled is the one that is most often wanted.
-  if (windows.back().index == index) return static_cast<int>(windows.size()) - 1;
+  if (windows.back().index == index)
+    return static_cast<int>(windows.size()) - 1;
   return static_cast<int>(
       std::ranges::lower_bound(windows, index, {}, &Window::index) -
       windows.begin());
@@ -178,7 +179,8 @@ void PageTable::SetRung(const Move& move) {
 
 void PageTable::EraseDeleted(int layer, int head) {
   auto& [windows, blocks, sinks] = layers_[layer].heads[head];
-  size_t kept = std::ranges::find(windows, kCold, &Window::rung) - windows.begin();
+  size_t kept =
+      std::ranges::find(windows, kCold, &Window::rung) - windows.begin();
   for (size_t slot = kept; slot < windows.size(); ++slot) {
     if (windows[slot].rung == kCold) continue;
     windows[kept] = windows[slot];
@@ -210,7 +212,8 @@ void PageTable::SetPins(std::vector<WindowRange> pins) {
   for (LayerTable& layer : layers_) {
     for (HeadTable& head : layer.heads) {
       for (Window& window : head.windows) {
-        window.pinned = CountPinned(pins_, {window.index, window.index + 1}) > 0;
+        window.pinned =
+            CountPinned(pins_, {window.index, window.index + 1}) > 0;
       }
     }
   }

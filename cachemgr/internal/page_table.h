@@ -67,7 +67,8 @@ struct KeptCodes {
 inline constexpr int64_t kKeptEntryBytes =
     sizeof(WindowId) + sizeof(KeptCodes) + 4 * sizeof(void*);
 
-// The tokens of a window or a page of sinks, in consecutive rows from the first.
+// The tokens of a window or a page of sinks, in consecutive rows from the
+// first.
 struct TokenRun {
   int64_t position = 0;
   int tokens = 0;
@@ -163,8 +164,8 @@ class PageTable {
   void ForgetPeak() { counts_.peak_bytes = 0; }
 
   void Relocate(const Relocation& relocation);
-  // Visits all that has blocks or awaits them: for each layer and head the sinks
-  // and then the windows, and then the kept codes.
+  // Visits all that has blocks or awaits them: for each layer and head the
+  // sinks and then the windows, and then the kept codes.
   void ForEachWindow(
       absl::FunctionRef<void(const LayerLayout& layer, const Storage& storage,
                              WindowBlocks& blocks, TokenRun run)>

@@ -118,9 +118,10 @@ void PoolState::GiveBack::operator()(std::byte* memory) const {
 
 absl::StatusOr<std::vector<std::byte*>> PoolState::TakeExtents(int64_t count) {
   const auto lacking = [&](int64_t left, absl::string_view remedy) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "the cache needs ", count, " more extents of ", FormatBytes(extent_bytes_),
-        ", but its pool has ", left, " left; ", remedy, " or release a cache"));
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the cache needs ", count, " more extents of ",
+                     FormatBytes(extent_bytes_), ", but its pool has ", left,
+                     " left; ", remedy, " or release a cache"));
   };
   std::vector<std::byte*> taken;
   {

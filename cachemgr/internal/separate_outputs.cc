@@ -80,7 +80,8 @@ absl::StatusOr<MutableTokens> SeparateOutputs::Separate(
 }
 
 void SeparateOutputs::Forget(const MutableTokens& separate) {
-  if (detours_.empty() || detours_.back().separate.data != separate.data) return;
+  if (detours_.empty() || detours_.back().separate.data != separate.data)
+    return;
   backend_.Free(separate.Row(0, 0), BytesOf(separate));
   detours_.pop_back();
 }

@@ -41,7 +41,9 @@ struct Sequence {
   // The failure of the device, or of this sequence on it.
   absl::Status status() const;
   // What it would take if it shared nothing.
-  int64_t used_bytes() const { return table.own_bytes() + memory->used_bytes(); }
+  int64_t used_bytes() const {
+    return table.own_bytes() + memory->used_bytes();
+  }
 
   kernels::WindowView View(const LayerLayout& layer, const Storage& storage,
                            const WindowBlocks& blocks, TokenRun run) const {

@@ -17,8 +17,8 @@ std::vector<eviction::Move> Slide(PageTable& table, int layer, bool keep_undo) {
   const int64_t whole = table.FewestTokens();
   const bool all = !keep_undo || table.layers()[layer].tokens == whole;
   std::vector<eviction::Move> moves;
-  for (int l = all ? 0 : layer; l < (all ? std::ssize(layout.layers) : layer + 1);
-       ++l) {
+  for (int l = all ? 0 : layer;
+       l < (all ? std::ssize(layout.layers) : layer + 1); ++l) {
     if (layout.layers[l].spec.sliding_window == 0) continue;
     const int64_t tokens = table.layers()[l].tokens;
     const int32_t first =
@@ -55,7 +55,8 @@ absl::Status CheckReach(const PageTable& table, int64_t tokens) {
         "cannot truncate from ", table.MostTokens(), " tokens to ", tokens,
         ": layer ", l, " has a sliding window of ", spec.sliding_window,
         " and has dropped the tokens before ", first_kept,
-        ", so truncation reaches back to ", first_kept + spec.sliding_window - 1,
+        ", so truncation reaches back to ",
+        first_kept + spec.sliding_window - 1,
         "; raise rewind_tokens, or fork before adding the tokens"));
   }
   return absl::OkStatus();

@@ -29,7 +29,8 @@ void AddMasses(Sequence& sequence, const LayerReport& report, int head) {
       sequence.exact.store() == nullptr
           ? 0
           : geometry.FullWindows(report.start) - kernels::kFarPages + 1;
-  const std::span<const kernels::WindowMass> masses = report.heads[head].windows;
+  const std::span<const kernels::WindowMass> masses =
+      report.heads[head].windows;
   const std::span<const int32_t> positions = report.heads[head].positions;
   const std::span<Window> windows =
       sequence.table.statistics(report.layer, head);

@@ -39,7 +39,8 @@ absl::Status AddStep(Sequence& sequence, int layer, AttendRequest request,
     KVTIDE_ASSIGN_OR_RETURN(plan.recalled,
                             sequence.pool.BorrowScratch(kRecallBytes));
   }
-  KVTIDE_ASSIGN_OR_RETURN(request.output, plan.outputs.Separate(request.output));
+  KVTIDE_ASSIGN_OR_RETURN(request.output,
+                          plan.outputs.Separate(request.output));
   absl::StatusOr<StepPlan> step = PlanStep(sequence, layer, request);
   if (!step.ok()) {
     plan.outputs.Forget(request.output);
@@ -75,7 +76,8 @@ void Observe(const StepPlan& step) {
 void MakeRoom(const StepPlan& step, std::byte* staging) {
   Sequence& sequence = *step.sequence;
   const int layer = step.incoming.layer;
-  ApplyMoves(sequence, Slide(sequence.table, layer, step.can_keep_undo), staging);
+  ApplyMoves(sequence, Slide(sequence.table, layer, step.can_keep_undo),
+             staging);
   const eviction::Step grown = {
       layer, step.incoming.position, step.incoming.end(),
       Shortfall(sequence.table, sequence.limits.budget_bytes, layer)};

@@ -27,7 +27,8 @@ void AddJobs(const AttendRequest& request, StepPlan& plan) {
                             ? sink_logits
                             : sink_logits.subspan(first, layer.group),
          .position = plan.incoming.position,
-         .windows = &plan.windows.emplace_back(*plan.sequence, h, plan.incoming),
+         .windows =
+             &plan.windows.emplace_back(*plan.sequence, h, plan.incoming),
          .fresh = {request.fresh.keys.SliceHeads(h, 1),
                    request.fresh.values.SliceHeads(h, 1)}});
   }

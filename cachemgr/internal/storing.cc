@@ -49,13 +49,15 @@ void AddAppends(Sequence& sequence, const Incoming& incoming,
   const LayerLayout& layer = sequence.layout->layers[incoming.layer];
   const eviction::Geometry& geometry = sequence.layout->geometry;
   PageTable& table = sequence.table;
-  const int sink_pages =
-      incoming.position < geometry.sink_tokens ? sequence.layout->sink_pages() : 0;
+  const int sink_pages = incoming.position < geometry.sink_tokens
+                             ? sequence.layout->sink_pages()
+                             : 0;
   const int32_t open = geometry.FullWindows(incoming.position);
   for (int h = 0; h < layer.kv_heads; ++h) {
     const auto append = [&](const WindowView& page, int64_t end) {
       const int64_t first = std::max(page.position, incoming.position);
-      const auto tokens = static_cast<int>(std::min(end, incoming.end()) - first);
+      const auto tokens =
+          static_cast<int>(std::min(end, incoming.end()) - first);
       if (tokens <= 0) return;
       AddTranscodings(layer, incoming.View(h, {first, tokens}), page, appends);
     };
@@ -64,12 +66,14 @@ void AddAppends(Sequence& sequence, const Incoming& incoming,
       if (page == std::ssize(head.sinks)) {
         table.AddSinks(incoming.layer, h, Allocate(sequence, layer.sinks));
       }
-      append(sequence.View(layer, layer.sinks, head.sinks[page],
-                           table.SinkRun(incoming.layer, page)),
-             std::min((page + 1) * geometry.window_tokens, geometry.sink_tokens));
+      append(
+          sequence.View(layer, layer.sinks, head.sinks[page],
+                        table.SinkRun(incoming.layer, page)),
+          std::min((page + 1) * geometry.window_tokens, geometry.sink_tokens));
     }
     if (const auto slot = head.Find(open)) {
-      append(sequence.View({incoming.layer, h, *slot}), geometry.Start(open + 1));
+      append(sequence.View({incoming.layer, h, *slot}),
+             geometry.Start(open + 1));
     }
   }
 }
@@ -78,7 +82,8 @@ void StoreNewWindows(Sequence& sequence, const Incoming& incoming,
                      std::byte* staging) {
   const LayerLayout& layer = sequence.layout->layers[incoming.layer];
   PageTable& table = sequence.table;
-  const int32_t first = sequence.layout->geometry.FullWindows(incoming.position);
+  const int32_t first =
+      sequence.layout->geometry.FullWindows(incoming.position);
   std::vector<kernels::Transcoding> transcodings;
   std::vector<Move> stored;
   for (int h = 0; h < layer.kv_heads; ++h) {

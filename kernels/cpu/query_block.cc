@@ -67,7 +67,8 @@ int64_t QueryBlock::scratch_floats() const {
   constexpr int kPlacementFloats = sizeof(Placement) / sizeof(float);
   return RoundUp<int64_t>(
       int64_t{spans_} * rows() * (value_width() + 1) +
-          int64_t{windows_.count} * (rows() * kSumsFloats + kMassFloats + kPlacementFloats),
+          int64_t{windows_.count} *
+              (rows() * kSumsFloats + kMassFloats + kPlacementFloats),
       16);
 }
 
@@ -75,7 +76,8 @@ void QueryBlock::Bind(float* scratch) {
   outputs_ = scratch;
   maxima_ = outputs_ + int64_t{spans_} * rows() * value_width();
   sums_ = reinterpret_cast<WindowSums*>(maxima_ + spans_ * rows());
-  masses_ = reinterpret_cast<WindowMass*>(sums_ + int64_t{windows_.count} * rows());
+  masses_ =
+      reinterpret_cast<WindowMass*>(sums_ + int64_t{windows_.count} * rows());
   placements_ = reinterpret_cast<Placement*>(masses_ + windows_.count);
 }
 
@@ -84,9 +86,10 @@ SpanTask QueryBlock::Task(int span, Workspace& workspace) const {
   const int64_t end = int64_t{windows_.count} * (span + 1) / spans_;
   const std::span views(workspace.Take<WindowView>(end - first), end - first);
   job_->windows->View(static_cast<int>(windows_.first + first), views);
-  std::ranges::transform(views, placements_ + first, [](const WindowView& view) {
-    return Placement{static_cast<int32_t>(view.position), view.tokens};
-  });
+  std::ranges::transform(
+      views, placements_ + first, [](const WindowView& view) {
+        return Placement{static_cast<int32_t>(view.position), view.tokens};
+      });
   return {.spec = job_->spec,
           .queries = job_->queries.SliceTokens(first_token_, tokens_),
           .position = position(),
@@ -185,7 +188,8 @@ void QueryBlock::AddToReport() const {
     report.totals.square_by_age[bucket] += masses_[w].far_square;
     // A window may come in two parts: one stored, one the caller's.
     report.totals.pairs_by_age[bucket] +=
-        static_cast<double>(tokens_ * placements_[w].tokens) / spec.window_tokens;
+        static_cast<double>(tokens_ * placements_[w].tokens) /
+        spec.window_tokens;
   }
 }
 

@@ -51,11 +51,11 @@ class QueryBlock {
   double query_energy_ = 0;
 
   // In the scratch.
-  float* outputs_ = nullptr;      // [spans, rows, value_width]
-  float* maxima_ = nullptr;       // [spans, rows]
-  WindowSums* sums_ = nullptr;    // [windows, rows]
-  WindowMass* masses_ = nullptr;  // [windows], with squares near and far.
-  Placement* placements_ = nullptr;     // [windows]
+  float* outputs_ = nullptr;         // [spans, rows, value_width]
+  float* maxima_ = nullptr;          // [spans, rows]
+  WindowSums* sums_ = nullptr;       // [windows, rows]
+  WindowMass* masses_ = nullptr;     // [windows], with squares near and far.
+  Placement* placements_ = nullptr;  // [windows]
 };
 
 }  // namespace kvtide::kernels

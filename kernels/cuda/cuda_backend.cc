@@ -63,10 +63,12 @@ class CudaBackend final : public Backend {
   std::string device() const override { return queue_.device().name(); }
   absl::Status status() const override {
     const std::lock_guard lock(mutex_);
- return queue_.status(); }
+    return queue_.status();
+  }
   void UseStream(Stream stream) override {
     const std::lock_guard lock(mutex_);
- queue_.UseStream(stream); }
+    queue_.UseStream(stream);
+  }
 
   absl::Status CheckSupported(const AttentionSpec& spec,
                               Format format) const override {
@@ -173,11 +175,13 @@ class CudaBackend final : public Backend {
 
   void Synchronize() override {
     const std::lock_guard lock(mutex_);
- queue_.Wait(queue_.Mark()); }
+    queue_.Wait(queue_.Mark());
+  }
 
   int64_t scratch_bytes() const override {
     const std::lock_guard lock(mutex_);
- return scratch_bytes_; }
+    return scratch_bytes_;
+  }
 
  private:
   // Guards what follows. A call holds it only to add to the queue, unless it

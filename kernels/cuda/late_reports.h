@@ -34,7 +34,7 @@ class LateReports final : public ReportQueue {
   struct Pending {
     LayerReport report;
     int64_t arrangement = 0;
-    std::unique_ptr<DeviceTable> table;       // Null for moments.
+    std::unique_ptr<DeviceTable> table;        // Null for moments.
     std::optional<WorkQueue::Ticket> arrives;  // Set once it is sent for.
   };
 

@@ -96,8 +96,8 @@ Failures Run(const Pool& pool, int layer,
 }
 
 // Each request is (cache, queries, keys, values, output).
-Failures Attend(const Pool& pool, int layer, const std::vector<nb::tuple>& batch,
-            uintptr_t stream) {
+Failures Attend(const Pool& pool, int layer,
+                const std::vector<nb::tuple>& batch, uintptr_t stream) {
   BorrowedArrays arrays(pool.device());
   std::vector<AttendRequest> requests;
   requests.reserve(batch.size());
@@ -134,7 +134,8 @@ void AttendPacked(const Pool& pool, int layer,
                          fresh.values.SliceTokens(start, count)},
                         output.SliceTokens(start, count)});
   }
-  for (const auto& [row, status] : Run(pool, layer, requests, stream)) Check(status);
+  for (const auto& [row, status] : Run(pool, layer, requests, stream))
+    Check(status);
 }
 
 void AddExtents(Cache& cache, const std::vector<uintptr_t>& addresses) {
@@ -284,8 +285,9 @@ nb::tuple Load(const nb::bytes& source, const Pool& pool,
                const std::string& backing) {
   const Source from(View(source));
   std::string note;
-  Cache cache = Unwrap(
-      Unlocked([&] { return load(from, pool, {model, layers}, backing, &note); }));
+  Cache cache = Unwrap(Unlocked([&] {
+    return load(from, pool, {model, layers}, backing, &note);
+  }));
   return nb::make_tuple(std::move(cache), ToBytes(note));
 }
 

@@ -5,11 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <iterator>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <string>
+#include <thread>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -283,6 +285,7 @@ struct Faults {
   bool slow = false;
   std::atomic<int64_t> calls = 0;
   std::mutex stall;  // Holding it holds up every write.
+  std::function<void()> before_read = [] {};
 };
 
 class FaultyMedium final : public internal::Medium {
@@ -304,6 +307,7 @@ class FaultyMedium final : public internal::Medium {
 
   absl::StatusOr<std::span<const std::byte>> Read(
       int64_t offset, std::span<std::byte> room) override {
+    faults_.before_read();
     if (!Fails()) return file_->Read(offset, room);
     if (faults_.kind != Faults::kSilently) return absl::DataLossError("bad");
     std::ranges::fill(room, std::byte{0xff});
@@ -380,6 +384,25 @@ TEST(BackingFaults, FailingAnyCallLeavesAConsistentCache) {
     EXPECT_LE(
         std::ranges::count(::testing::internal::GetCapturedStderr(), '\n'), 1);
   }
+}
+
+TEST(BackingFaults, OneCachesSlowReadDoesNotStopAnothersSteps) {
+  Faults faults;
+  Cache cache = FaultyCache(AllCoarse(), faults);
+  Story story;
+  story.Tell(cache, 300, 150, 0);
+  Cache fork = cache.Fork().value();
+  Story forks_story = story;
+  double forks_error = 1;
+  std::atomic<bool> first = true;
+  faults.before_read = [&] {
+    if (!first.exchange(false)) return;
+    std::jthread([&] {
+      forks_error = forks_story.Tell(fork, 64, 32, 3);
+    }).join();
+  };
+  EXPECT_LT(story.Tell(cache, 1, 1, 2), 1e-3);
+  EXPECT_LT(forks_error, 1e-3);
 }
 
 TEST(BackingFaults, StepsDoNotWaitForWrites) {

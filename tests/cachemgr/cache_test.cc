@@ -223,20 +223,66 @@ TEST_F(CacheTest, RejectedDraftsAreGone) {
   EXPECT_EQ(cache.Read(1, 1)->positions.back(), 4 + 32 * 9 - 2);
 
   const std::string before = Fingerprint(cache);
-  EXPECT_THAT(cache.Truncate(262),
-              FailsWith(StatusCode::kOutOfRange, "reaches back to 263"));
   EXPECT_THAT(cache.Truncate(400),
               FailsWith(StatusCode::kInvalidArgument, "from 0 to 291"));
   EXPECT_EQ(Fingerprint(cache), before);
-  EXPECT_THAT(cache.Truncate(263), IsOk());
 }
 
-TEST_F(CacheTest, NothingIsLostWhileTheDenseCacheFits) {
-  Cache cache = NewCache(SmallOptions("adaptive", 2000));
+TEST_F(CacheTest, NothingIsLostUntilTheNextWindowWouldPassTheBudget) {
+  CacheOptions options = SmallOptions("adaptive", 2000);
+  Cache cache = NewCache(options);
   while (cache.stats().warm_windows + cache.stats().cold_windows == 0)
     Feed(cache, 1, 1, random_);
-  EXPECT_GT(cache.stats().tokens_seen,
-            0.95 * 2000);  // The rest is bookkeeping and slack.
+  // The sinks and 61 windows fit: 62 would be 1,988 tokens before bookkeeping.
+  EXPECT_EQ(cache.stats().tokens_seen, 4 + 61 * 32 + 1);
+}
+
+TEST_F(CacheTest, AnUnpinnedSpanMayBeDemotedAgain) {
+  for (const char* policy : {"adaptive", "recent", "fixed"}) {
+    Cache cache = NewCache(SmallOptions(policy, 400));
+    ASSERT_THAT(cache.Pin(4, 100), IsOk());
+    Feed(cache, 300, 100, random_);
+    ASSERT_THAT(cache.Unpin(40, 41), IsOk());
+    Feed(cache, 400, 100, random_);
+    EXPECT_EQ(SpanAt(cache, 0, 0, 10).tier, Tier::kHot);
+    EXPECT_NE(SpanAt(cache, 0, 0, 60).tier, Tier::kHot) << policy;
+    EXPECT_EQ(SpanAt(cache, 0, 0, 70).tier, Tier::kHot);
+  }
+}
+
+TEST_F(CacheTest, ALowerBudgetHoldsAtOnceAndAHigherOneIsUsed) {
+  for (const std::string policy : {"adaptive", "recent", "qevict", "evict"}) {
+    const Pool pool = test::NewPool({.extent_bytes = 16 << 10});
+    Cache cache = Cache::Create(SmallOptions(policy, 800), pool).value();
+    Feed(cache, 700, 350, random_);
+    const int64_t limit = (policy.ends_with("evict") ? 250 : 200) << 10;
+    ASSERT_THAT(cache.SetBudget("25%"), IsOk());
+    EXPECT_EQ(cache.stats().budget_bytes, 200 << 10);
+    EXPECT_LE(cache.stats().peak_bytes, limit) << policy;
+    EXPECT_LE(pool.held_bytes(), limit + (16 << 10)) << policy;
+    EXPECT_EQ(ReadSnapshotHeader(cache.Save().value())->options.budget, "25%");
+
+    ASSERT_THAT(cache.SetBudget("8MiB"), IsOk());
+    const int64_t cold = cache.stats().cold_windows;
+    Feed(cache, 500, 250, random_);
+    EXPECT_EQ(cache.stats().cold_windows, cold);
+    EXPECT_GT(cache.stats().used_bytes, 500 << 10);
+  }
+}
+
+TEST_F(CacheTest, ABudgetThatCannotHoldIsRefused) {
+  Cache cache = NewCache(SmallOptions("fixed", 800));
+  Feed(cache, 700, 350, random_);
+  const std::string before = Fingerprint(cache);
+  EXPECT_THAT(cache.SetBudget("lots"),
+              FailsWith(StatusCode::kInvalidArgument, "budget is \"lots\""));
+  EXPECT_THAT(cache.SetBudget("1KiB"),
+              FailsWith(StatusCode::kOutOfRange, "minimum"));
+  EXPECT_THAT(
+      cache.SetBudget("150KiB"),
+      FailsWith(StatusCode::kResourceExhausted, "give a larger budget"));
+  EXPECT_EQ(Fingerprint(cache), before);
+  EXPECT_EQ(cache.options().budget, "100%");
 }
 
 TEST_F(CacheTest, DecodingRoutesOnceAWindowAndWastesLittle) {

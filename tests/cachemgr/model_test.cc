@@ -1,5 +1,5 @@
-// Seeded random operations on a cache and its forks, each on a thread of its own
-// and beside a naive model.
+// Seeded random operations on a cache and its forks, each on a thread of its
+// own and beside a naive model.
 
 #include <gtest/gtest.h>
 
@@ -26,7 +26,8 @@ using test::Fingerprint;
 using test::IsOk;
 using test::NaiveModel;
 
-// "backed" is adaptive with a backing store, and "fixedbacked" is fixed with one.
+// "backed" is adaptive with a backing store, and "fixedbacked" is fixed with
+// one.
 CacheOptions OptionsFor(const std::string& kind, int seed) {
   const bool fixed = kind.starts_with("fixed");
   CacheOptions options = {
@@ -42,7 +43,9 @@ CacheOptions OptionsFor(const std::string& kind, int seed) {
                   .sliding_window = 70,
                   .sink_logits = {1}}},
       .budget = fixed ? "200KiB" : "128KiB",
-      .policy = fixed ? "fixed" : kind == "backed" ? "adaptive" : kind,
+      .policy = fixed              ? "fixed"
+                : kind == "backed" ? "adaptive"
+                                   : kind,
       .hot_dtype = DType::kF32,
       .sink_tokens = std::array{4, 0, 37, 5}[seed % 4],
       .recent_tokens = std::array{32, 0, 40}[seed % 3],
@@ -98,7 +101,9 @@ class Branch {
       SetPinned(choice < 91);
     } else if (choice < 96) {
       Try([budget = std::to_string(usual_budget_ * Between(60, 140) / 100)](
-              Cache& cache) { return cache.SetBudget(budget); }).IgnoreError();
+              Cache& cache) {
+        return cache.SetBudget(budget);
+      }).IgnoreError();
     } else {
       Cache twin = choice < 98 ? cache_.Fork().value() : Loaded(cache_.pool());
       cache_.Reset();  // The twin must not depend on it.
@@ -108,7 +113,8 @@ class Branch {
     if (copy_.has_value()) {
       EXPECT_TRUE(cache_.Save().value() == copy_->Save().value());
       // Every state that can be reached can be loaded.
-      EXPECT_THAT(Cache::Load(cache_.Save().value(), copy_->pool()).status(), IsOk());
+      EXPECT_THAT(Cache::Load(cache_.Save().value(), copy_->pool()).status(),
+                  IsOk());
     }
   }
 
@@ -120,7 +126,8 @@ class Branch {
   bool is_fixed() const { return cache_.options().policy == "fixed"; }
 
   Cache Loaded(const Pool& pool) const {
-    return Cache::Load(cache_.Save().value(), pool, {}, cache_.options().backing)
+    return Cache::Load(cache_.Save().value(), pool, {},
+                       cache_.options().backing)
         .value();
   }
 
@@ -155,7 +162,8 @@ class Branch {
   // Only the fixed policy can run out, and then at the first layer.
   bool Begin(int layer, int tokens) {
     const absl::Status status = Attend(layer, tokens);
-    EXPECT_TRUE(status.ok() || (is_fixed() && absl::IsResourceExhausted(status)))
+    EXPECT_TRUE(status.ok() ||
+                (is_fixed() && absl::IsResourceExhausted(status)))
         << status;
     return status.ok();
   }
@@ -185,8 +193,9 @@ class Branch {
       EXPECT_FALSE(lacks && is_fixed());
       model_.Truncate(tokens);
     } else {
-      EXPECT_TRUE(absl::IsOutOfRange(status) ? lacks
-                                             : absl::IsResourceExhausted(status))
+      EXPECT_TRUE(absl::IsOutOfRange(status)
+                      ? lacks
+                      : absl::IsResourceExhausted(status))
           << status;
     }
     return status.ok();
@@ -219,8 +228,9 @@ int Seeds() {
 
 INSTANTIATE_TEST_SUITE_P(
     Policies, ModelTest,
-    ::testing::Combine(::testing::Values("adaptive", "backed", "qevict", "evict",
-                                         "recent", "fixed", "fixedbacked"),
+    ::testing::Combine(::testing::Values("adaptive", "backed", "qevict",
+                                         "evict", "recent", "fixed",
+                                         "fixedbacked"),
                        ::testing::Range(0, Seeds())),
     [](const auto& info) {
       return std::get<0>(info.param) + std::to_string(std::get<1>(info.param));
@@ -238,7 +248,8 @@ TEST_P(ModelTest, RandomOperationsAgree) {
   branches.emplace_back(std::move(first), blank, budget, seed);
   test::Random random(seed);
   int64_t compressed = 0;
-  for (int round = 0; round < (test::OnCpu() ? 12 : 6) && !HasFailure(); ++round) {
+  for (int round = 0; round < (test::OnCpu() ? 12 : 6) && !HasFailure();
+       ++round) {
     std::vector<std::jthread> threads;
     for (Branch& branch : branches) {
       threads.emplace_back([&branch] {

@@ -24,7 +24,8 @@ void Append(std::vector<float>& to, std::span<const float> more) {
 }  // namespace
 
 void NaiveModel::Side::Become(const std::string& name,
-                              const kernels::PageShape& shape, bool keep_codes) {
+                              const kernels::PageShape& shape,
+                              bool keep_codes) {
   if (std::exchange(type, name) == name) return;
   const kernels::Format format = kernels::FormatNamed(name).value();
   if (IsHot(format) && page.has_value()) {
@@ -38,7 +39,8 @@ void NaiveModel::Side::Become(const std::string& name,
   } else if (page.has_value() && exact.empty()) {
     page = page->As(Coder(), format);
   } else {
-    page = OwnedPage::Encode(Coder(), format, shape, exact.empty() ? rows : exact);
+    page =
+        OwnedPage::Encode(Coder(), format, shape, exact.empty() ? rows : exact);
   }
   rows = page->Decode(Coder());
 }
@@ -71,7 +73,8 @@ void NaiveModel::Store(int layer, int head, const Call& call) {
   }
 }
 
-std::set<int64_t> NaiveModel::Recalled(int layer, int head, const Cache& cache) {
+std::set<int64_t> NaiveModel::Recalled(int layer, int head,
+                                       const Cache& cache) {
   std::set<int64_t> recalled;
   const std::vector<TierSpan> spans = cache.Tiers(layer, head).value();
   for (const TierSpan& span : spans) {
@@ -94,8 +97,8 @@ void NaiveModel::Attend(int layer, const Call& call, const Cache& cache) {
       for (int q = h * group; q < (h + 1) * group; ++q) {
         const auto [output, weights] = DenseAttention(
             shape, q, call.queries.Row(t, q), lengths_[layer] + t, rows);
-        std::ranges::copy(output,
-                          &expected[(t * shape.query_heads + q) * output.size()]);
+        std::ranges::copy(
+            output, &expected[(t * shape.query_heads + q) * output.size()]);
         auto weight = weights.begin();
         for (auto& [first, window] : heads_[{layer, h}]) {
           for (int i = 0; i < window.tokens; ++i) *window.score += *weight++;
@@ -109,7 +112,8 @@ void NaiveModel::Attend(int layer, const Call& call, const Cache& cache) {
     return;
   }
   // A window was recalled and then deleted, and nothing tells which.
-  EXPECT_LT(std::exchange(recalls_, cache.stats().recalls), cache.stats().recalls);
+  EXPECT_LT(std::exchange(recalls_, cache.stats().recalls),
+            cache.stats().recalls);
   for (int h = 0; h < shape.kv_heads; ++h) {
     for (auto& [first, window] : heads_[{layer, h}]) window.score.reset();
   }
@@ -136,7 +140,8 @@ void NaiveModel::Truncate(int64_t tokens) {
 
 void NaiveModel::SetPinned(int64_t start, int64_t end, bool pinned) {
   for (int64_t at = std::max<int64_t>(start, sinks_); at < end; ++at) {
-    pinned ? (void)pinned_.insert(StartOf(at)) : (void)pinned_.erase(StartOf(at));
+    pinned ? (void)pinned_.insert(StartOf(at))
+           : (void)pinned_.erase(StartOf(at));
   }
 }
 
@@ -164,7 +169,8 @@ void NaiveModel::FollowDeletion(int layer, Windows& windows,
   for (auto it = windows.lower_bound(span.start);
        it != windows.end() && it->first < span.end; it = windows.erase(it)) {
     const int64_t end = it->first + it->second.tokens;
-    if (reach == 0 || end > lengths_[layer] - reach + 1 - options_.rewind_tokens) {
+    if (reach == 0 ||
+        end > lengths_[layer] - reach + 1 - options_.rewind_tokens) {
       EXPECT_FALSE(MustBeKept(layer, it->first, end)) << it->first;
       EXPECT_NE(options_.policy, "fixed");
     }
@@ -176,16 +182,19 @@ void NaiveModel::Recode(int layer, int64_t first, Window& window,
                         bool keep_codes) {
   const LayerOptions& shape = options_.layers[layer];
   window.keys.Become(
-      keys, {Role::kKeys, window.tokens, shape.head_dim, first, ropes_[layer].get()},
+      keys,
+      {Role::kKeys, window.tokens, shape.head_dim, first, ropes_[layer].get()},
       keep_codes);
   window.values.Become(values, {Role::kValues, window.tokens, shape.value_dim},
                        keep_codes);
 }
 
 void NaiveModel::FollowWindow(int layer, Window& window, const TierSpan& span) {
-  const bool pinned = span.start >= sinks_ && pinned_.contains(StartOf(span.start));
+  const bool pinned =
+      span.start >= sinks_ && pinned_.contains(StartOf(span.start));
   EXPECT_TRUE(span.tier == Tier::kHot || !pinned);
-  if (span.key_type != window.keys.type || span.value_type != window.values.type) {
+  if (span.key_type != window.keys.type ||
+      span.value_type != window.values.type) {
     if (span.tier == Tier::kHot) {
       EXPECT_TRUE(pinned || span.backed || options_.policy == "qevict");
     } else {
@@ -219,7 +228,8 @@ void NaiveModel::Follow(const Cache& cache) {
       if (span.tier == Tier::kCold) {
         FollowDeletion(layer, windows, span);
       } else {
-        ASSERT_TRUE(windows.contains(span.start)) << "a deleted window came back";
+        ASSERT_TRUE(windows.contains(span.start))
+            << "a deleted window came back";
         FollowWindow(layer, windows[span.start], span);
         living += span.start >= sinks_ ? 1 : 0;
       }

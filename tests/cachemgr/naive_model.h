@@ -1,9 +1,9 @@
 // A naive model of a cache.
 //
-// It keeps a page of its own for every window, with no budget, slabs, sharing or
-// batches. It learns from the cache only which format each window is now in and
-// which were recalled, checks that each change was allowed, and recodes its own
-// page to match. Rows, outputs and scores must then agree.
+// It keeps a page of its own for every window, with no budget, slabs, sharing
+// or batches. It learns from the cache only which format each window is now in
+// and which were recalled, checks that each change was allowed, and recodes its
+// own page to match. Rows, outputs and scores must then agree.
 
 #ifndef KVTIDE_TESTS_CACHEMGR_NAIVE_MODEL_H_
 #define KVTIDE_TESTS_CACHEMGR_NAIVE_MODEL_H_

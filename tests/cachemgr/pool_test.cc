@@ -2,10 +2,14 @@
 
 #include "cachemgr/pool.h"
 
+#include <atomic>
 #include <cmath>
+#include <latch>
 #include <thread>
 #include <vector>
 
+#include "cachemgr/internal/pool_state.h"
+#include "kernels/cpu/cpu_backend.h"
 #include "tests/support/caches.h"
 
 namespace kvtide {
@@ -119,8 +123,12 @@ TEST(Pool, RunningOutOfExtentsChangesNothingAndMoreCanBeAdded) {
   Call call = Call::Gaussian(cache.options().layers[0], 500, random);
   EXPECT_THAT(call.On(cache, 0),
               FailsWith(StatusCode::kResourceExhausted, "add extents"));
-  EXPECT_THAT(cache.Fork().status(),
+  // A fork needs pages of its own for the windows being filled.
+  std::vector<absl::StatusOr<Cache>> forks;
+  for (int i = 0; i < 3; ++i) forks.push_back(cache.Fork());
+  EXPECT_THAT(forks.back().status(),
               FailsWith(StatusCode::kResourceExhausted, "add extents"));
+  forks.clear();
   EXPECT_EQ(Fingerprint(cache), before);
   lent.Lend(17);  // 25 extents hold the budget of 400 KiB.
   Feed(cache, 2000, 500, random);
@@ -195,24 +203,102 @@ TEST(Pool, ARaggedBatchEqualsItsSoloRunsAndFailsRequestByRequest) {
   }
 }
 
-TEST(Pool, ForksAreIndependentAndLeakNothing) {
-  const Pool pool = NewPool({.extent_bytes = 16 << 10});
-  Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();
-  test::Random random(2);
-  Feed(cache, 700, 100, random);
-  const std::string before = Fingerprint(cache);
-  const int64_t held = pool.held_bytes();
-  for (int i = 0; i < 100; ++i) cache = cache.Fork().value();
-  {
-    Cache twin = cache.Fork().value();
-    Feed(twin, 200, 10, random);
-    EXPECT_NE(Fingerprint(twin), before);
-  }
-  EXPECT_EQ(Fingerprint(cache), before);
-  EXPECT_LE(pool.held_bytes(), held);
+TEST(Pool, AForkThatIsLentExtentsStopsSharing) {
+  LentMemory lent;
+  lent.Lend(60);
+  Cache parent =
+      Cache::Create(SmallOptions("adaptive", 200), lent.pool()).value();
+  test::Random random(1);
+  Feed(parent, 300, 300, random);
+  const std::string before = Fingerprint(parent);
+  Cache fork = parent.Fork().value();
+  lent.LendTo(fork, 61);
+  const Cache grandchild = fork.Fork().value();
+  EXPECT_EQ(Fingerprint(fork), before);
+  fork.Reset();
+  Feed(fork, 100, 100, random);
+  EXPECT_EQ(Fingerprint(parent), before);
+  EXPECT_EQ(Fingerprint(grandchild), before);
 }
 
-TEST(Pool, CachesOnSeveralThreadsTakeTurns) {
+TEST(Pool, AnOutputMayOverlapAnyInputOfTheBatch) {
+  const Pool pool = NewPool();
+  const CacheOptions options = {.layers = {{2, 2, 64}}, .budget = "1MiB"};
+  test::Random random(1);
+  const Call given = Call::Gaussian({2, 2, 64, 64}, 200, random);
+  Cache apart = Cache::Create(options, pool).value();
+  Call expected = given;
+  ASSERT_THAT(expected.On(apart, 0), IsOk());
+  for (int input = 0; input < 4; ++input) {
+    Cache cache = Cache::Create(options, pool).value();
+    Cache mate = Cache::Create(options, pool).value();
+    Call call = given;
+    Call other = given;
+    std::vector<AttendRequest> batch = {call.For(cache), other.For(mate)};
+    const Tokens inputs[] = {batch[0].queries, batch[0].fresh.keys,
+                             batch[0].fresh.values, batch[1].fresh.values};
+    batch[0].output.data = const_cast<void*>(inputs[input].data);
+    ASSERT_THAT(pool.Attend(0, batch), ::testing::Each(IsOk()));
+    EXPECT_EQ(Fingerprint(cache), Fingerprint(apart));
+    EXPECT_EQ(Fingerprint(mate), Fingerprint(apart));
+    if (!test::OnCpu()) continue;
+    const auto* output = static_cast<float*>(batch[0].output.data);
+    EXPECT_TRUE(
+        std::equal(output, output + 200 * 128, expected.output.data.begin()));
+  }
+}
+
+// Its first look at a window stops the attending thread, until it is let go.
+class StallingBackend final : public kernels::CpuBackend,
+                              public kernels::WindowList {
+ public:
+  StallingBackend() : CpuBackend(kernels::ReferenceIsa(), 2) {}
+
+  void Attend(std::span<const kernels::HeadJob> jobs) override {
+    std::vector<kernels::HeadJob> own(jobs.begin(), jobs.end());
+    if (first_.exchange(false)) windows_ = std::exchange(own[0].windows, this);
+    CpuBackend::Attend(own);
+  }
+
+  mutable std::latch stalled{1};
+  std::latch released{1};
+
+ private:
+  int size() const override { return windows_->size(); }
+  void View(int first, std::span<kernels::WindowView> views) const override {
+    // Looks at several windows are those of the kernels' own threads.
+    if (views.size() > 1 && !looked_.exchange(true)) {
+      stalled.count_down();
+      released.wait();
+    }
+    windows_->View(first, views);
+  }
+
+  std::atomic<bool> first_ = true;
+  mutable std::atomic<bool> looked_ = false;
+  const kernels::WindowList* windows_ = nullptr;
+};
+
+TEST(Pool, OneCachesAttentionDoesNotStopAnothers) {
+  auto owned = std::make_unique<StallingBackend>();
+  StallingBackend& backend = *owned;
+  const Pool pool(
+      std::make_shared<internal::PoolState>(PoolOptions(), std::move(owned)));
+  const auto read = [&](int tokens) {
+    Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();
+    test::Random random(1);
+    return Feed(cache, tokens, tokens, random);
+  };
+  std::vector<float> slow;
+  std::jthread prompt([&] { slow = read(200); });
+  backend.stalled.wait();
+  const std::vector<float> fast = read(200);
+  backend.released.count_down();
+  prompt.join();
+  EXPECT_TRUE(slow == fast);
+}
+
+TEST(Pool, CachesOnSeveralThreadsGiveTheBitsOfOneAlone) {
   const Pool pool = NewPool({.threads = 2});
   const CacheOptions options = SmallOptions("adaptive", 200);
   const auto expected = Play(options, pool);

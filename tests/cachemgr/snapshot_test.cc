@@ -79,6 +79,87 @@ TEST(Snapshot, IsTiedToItsModel) {
               FailsWith(StatusCode::kFailedPrecondition, "shape"));
 }
 
+TEST(Snapshot, RestoreComparesOptionsByMeaning) {
+  CacheOptions options = SmallOptions("fixed", 1024);
+  options.budget = "1MiB";
+  options.backing = kMemoryBacking;
+  const std::string snapshot = NewCache(options).Save().value();
+  const auto restore = [&](auto change) {
+    CacheOptions own = options;
+    change(own);
+    return NewCache(own).Restore(snapshot);
+  };
+  EXPECT_THAT(restore([](CacheOptions& o) {
+                o.budget = "100%";
+                o.kv_types = "TIDE4/tide4, tide4";
+                o.backing = ::testing::TempDir();
+                o.backing_limit = "16384KiB";
+                o.sink_tokens = 4;
+              }),
+              IsOk());
+  const auto refused =
+      FailsWith(StatusCode::kFailedPrecondition, "other options");
+  EXPECT_THAT(restore([](CacheOptions& o) { o.budget = "1MB"; }), refused);
+  EXPECT_THAT(restore([](CacheOptions& o) { o.kv_types = "tide4,tide8"; }),
+              refused);
+  EXPECT_THAT(restore([](CacheOptions& o) { o.hot_dtype = DType::kBF16; }),
+              refused);
+  EXPECT_THAT(restore([](CacheOptions& o) { o.rewind_tokens = 1; }), refused);
+}
+
+// Snapshots as another release might have written them.
+class OtherRelease : public ::testing::Test {
+ protected:
+  OtherRelease() {
+    test::Random random(1);
+    Feed(cache_, 600, 200, random);
+  }
+
+  // With the first `from` replaced.
+  absl::StatusOr<Cache> Load(const std::string& from, const std::string& to) {
+    std::string snapshot = cache_.Save().value();
+    snapshot.replace(snapshot.find(from), from.size(), to);
+    MendChecksum(snapshot);
+    return Cache::Load(snapshot, cache_.pool());
+  }
+
+  Cache cache_ = NewCache(SmallOptions("adaptive", 220));
+};
+
+TEST_F(OtherRelease, AStatisticMayBeUnknownOrMissing) {
+  for (const std::string name : {"key_variance", "pairs_by_age"}) {
+    Cache loaded = Load(name, "X" + name.substr(1)).value();
+    EXPECT_EQ(test::Fingerprint(loaded), test::Fingerprint(cache_));
+    test::Random random(1);
+    Feed(loaded, 100, 50, random);
+  }
+}
+
+TEST_F(OtherRelease, AnUnknownRungMattersOnlyIfAWindowIsOnIt) {
+  // In the first layer, no window has 8 bits, and some have 2.
+  const std::string eight_bits("\5\0\0\0tide8\5\0\0\0tide8", 18);
+  const std::string unknown("\5\0\0\0tide3\5\0\0\0tide3", 18);
+  const std::string two_bits("\5\0\0\0tide2\5\0\0\0tide2", 18);
+  EXPECT_EQ(test::Fingerprint(Load(eight_bits, unknown).value()),
+            test::Fingerprint(cache_));
+  EXPECT_THAT(Load(two_bits, unknown).status(),
+              FailsWith(StatusCode::kUnimplemented, "the rung tide3/"));
+}
+
+TEST_F(OtherRelease, AnUnknownOptionIsRefused) {
+  EXPECT_THAT(Load("nvm_noise", "xyz_noise").status(),
+              FailsWith(StatusCode::kUnimplemented, "the option xyz_noise"));
+}
+
+TEST_F(OtherRelease, ACacheThatIsChargedMoreNowMakesRoom) {
+  const CacheStats stats = cache_.stats();
+  ASSERT_THAT(cache_.SetBudget("999999"), IsOk());
+  const int64_t budget = stats.hot_bytes + stats.warm_bytes;
+  const Cache loaded = Load("999999", std::to_string(budget)).value();
+  EXPECT_LE(loaded.stats().peak_bytes, budget);
+  EXPECT_EQ(loaded.tokens_seen(), 600);
+}
+
 TEST(Damage, IsDataLossAndALaterVersionIsToldApart) {
   Cache cache = NewCache(SmallOptions("adaptive", 150));
   test::Random random(1);
@@ -116,14 +197,15 @@ TEST(Damage, ForgedSnapshotsAreRefusedOrKeepTheirBudget) {
       std::string forged = snapshot;
       // Mostly in the tables, which come first.
       char& byte =
-          forged[12 + random() % (trial % 4 == 0 ? forged.size() - 16 : 900)];
+          forged[12 + random() % (trial % 4 == 0 ? forged.size() - 16 : 2000)];
       byte = static_cast<char>(
           std::array<int, 4>{byte + 1, byte - 1, 0, -1}[random() % 4]);
       MendChecksum(forged);
       auto forgery = Cache::Load(forged, cache.pool());
       if (!forgery.ok()) continue;
       ++loaded;
-      forgery->Truncate(forgery->stats().sealed_tokens).IgnoreError();
+      forgery->Truncate(forgery->stats().sealed_tokens >> trial % 2)
+          .IgnoreError();
       for (const int tokens : {1, 40}) {
         for (int l = 0; l < 2; ++l) {
           test::Call::Gaussian(forgery->options().layers[l], tokens, random)

@@ -58,6 +58,8 @@ void Gives(const std::type_identity_t<T>& /*result*/) {}
                        .backing_limit = text,
                        .profile = profile,
                        .nvm_noise = text});
+  Gives<CacheOptions>({.rewind_tokens = 1});
+  Gives<PoolOptions>({.max_bytes = 1});
   Gives<PoolOptions>({.device = text,
                       .threads = 1,
                       .kernels = text,
@@ -111,6 +113,13 @@ void Gives(const std::type_identity_t<T>& /*result*/) {}
   Gives<Status>(cache.Restore(text));
   Gives<Status>(cache.Truncate(cache.tokens_seen()));
   Gives<Status>(cache.Pin(0, cache.window_tokens()));
+  Gives<Status>(cache.Unpin(0, cache.stats().whole_tokens));
+  Gives<Status>(cache.SetBudget(text));
+  Gives<Status>(cache.SaveFile(text));
+  Gives<Status>(cache.SaveFile(text, text));
+  Gives<StatusOr<Cache>>(Cache::LoadFile(text, cache.pool()));
+  Gives<StatusOr<Cache>>(
+      Cache::LoadFile(text, cache.pool(), model, text, &text));
   cache.Reset();
   Gives<StatusOr<SnapshotHeader>>(ReadSnapshotHeader(text));
   Gives<SnapshotHeader>({.options = cache.options(), .note = kPartialPrefix});

@@ -161,6 +161,30 @@ TEST(Adaptive, TakesBitsFromAllBeforeDeletingAnyWhenItKnowsNothing) {
   EXPECT_THAT(table.Rungs(0), ElementsAre(5, 5, 5, 5, kHot));
 }
 
+TEST(Adaptive, PricesOnlyAShareOfALongContextAndEveryWindowInTurn) {
+  Table table("adaptive", kTwoHeads, 1, 10'001);
+  for (int i = 0; i < 10'000; ++i) {
+    table.window(0, i).far_square = table.window(1, i).far_square = 1e4;
+    table.window(0, i).rung = table.window(1, i).rung = 3;
+  }
+  // Ten windows are idle. A routing that saw all would delete them at once.
+  for (int i = 500; i < 10'000; i += 1000) table.window(0, i).far_square = 0;
+  const auto route = [&] {
+    table.Route(10 * 90);
+    int idle_deleted = 0;
+    for (int i = 0; i < 10'000; ++i) {
+      Window& window = table.window(0, i);
+      window.pinned = window.rung == kCold;  // Sets it aside.
+      table.window(1, i).pinned = table.window(1, i).rung == kCold;
+      idle_deleted += window.pinned && window.far_square == 0 ? 1 : 0;
+    }
+    return idle_deleted;
+  };
+  EXPECT_LE(route(), 2);
+  for (int routing = 0; routing < 8; ++routing) route();
+  EXPECT_EQ(route(), 10);
+}
+
 TEST(Recent, DeletesTheOldestButNoPin) {
   Table table("recent", kTwoHeads, 1, 6);
   table.window(0, 0).pinned = table.window(1, 0).pinned = true;

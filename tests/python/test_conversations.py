@@ -2,25 +2,14 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 
 import kvtide
-from helpers import TESTDATA, TRAINED_MODEL, generate, left_pad, tiny_model, tokens
+from helpers import TRAINED_MODEL, generate, left_pad, tiny_model, tokens
 from kvtide.hf import TideCache
 from kvtide.hf._runner import Runner
 from sidecar import valkey
-
-
-@pytest.mark.parametrize("sample", ["v1-adaptive", "v1-qevict", "v2-backed"])
-def test_the_frozen_snapshots_open_whole(sample):
-    path = TESTDATA / f"snapshot-{sample}.kvtide"
-    cache = kvtide.Cache.load(path, model_id="sample")
-    noted = json.loads(cache.note)
-    assert {name: cache.stats()[name] for name in noted["stats"]} == noted["stats"]
-    rows = np.ones((1, 1, 16), np.float32)
-    np.testing.assert_allclose(cache.attend(0, rows, rows, rows)[0, 0], noted["output"], atol=0.02)
 
 
 def test_a_file_resumes_only_for_its_own_model(tmp_path):

@@ -108,16 +108,46 @@ def test_assisted_decoding_gives_the_greedy_text(model, draft):
     assert cache.stats().tokens_seen == output.shape[1] - 1
 
 
-def test_cropping_too_far_changes_nothing(model):
+def test_cropping_more_than_there_is_changes_nothing(model):
     cache = tight(model)
     forward(model, cache, tokens(300))
     before = contents(cache.sequences[0])
-    for count, message in ((-33, "reaches back"), (5, "from -300 to 0")):
-        with pytest.raises(ValueError, match=message):
+    for count in (-301, 5):
+        with pytest.raises(ValueError, match="from -300 to 0"):
             cache.crop(count)
     assert contents(cache.sequences[0]) == before
-    cache.crop(-4)
-    assert cache.get_seq_length() == cache.stats().tokens_seen == 296
+    cache.crop(-204)
+    assert cache.get_seq_length() == cache.stats().tokens_seen == 96
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_an_edited_turn_gives_the_logits_of_a_new_conversation(family):
+    model = tiny_model(family)
+    edited, direct = (TideCache(model, "1GiB", rewind_tokens=300) for _ in range(2))
+    forward(model, edited, tokens(400), 100)
+    edited.crop(-300)
+    forward(model, direct, tokens(400)[:, :100])
+    assert forward(model, edited, tokens(50, 1)).equal(forward(model, direct, tokens(50, 1)))
+
+
+def test_a_crop_that_one_row_refuses_changes_no_row():
+    model = tiny_model("gemma3_text")
+    cache = TideCache(model, "1GiB")
+    generate(model, cache, left_pad([tokens(20), tokens(300)]), 1)
+    with pytest.raises(ValueError, match="raise rewind_tokens"):
+        cache.crop(-200)
+    assert [cache.stats(row).tokens_seen for row in (0, 1)] == [20, 300]
+
+
+def test_every_row_takes_a_new_budget_and_is_unpinned(model):
+    cache = TideCache(model, "1GiB")
+    cache.pin(0, 300)
+    forward(model, cache, tokens(300, rows=2))
+    with pytest.raises(MemoryError, match="unpin"):
+        cache.set_budget("40KiB")
+    cache.unpin(0, 300)
+    cache.set_budget("40KiB")
+    assert all(cache.stats(row).used_bytes <= 40 << 10 for row in (0, 1))
 
 
 @pytest.mark.parametrize("count", [1, 2, 31, 32, 33])
@@ -128,11 +158,12 @@ def test_short_prompts_are_finite(model, count, policy):
     assert forward(model, cache, tokens(1)).isfinite().all()
 
 
-def test_a_deep_copy_is_independent(model):
+@pytest.mark.parametrize("fork", [TideCache.fork, copy.deepcopy])
+def test_a_fork_is_independent(model, fork):
     cache = TideCache(model, "100%", max_tokens=200)
     cache.pin(0, 20)
     forward(model, cache, tokens(300))
-    twin = copy.deepcopy(cache)
+    twin = fork(cache)
     first = forward(model, twin, tokens(40, 1))
     assert cache.get_seq_length() == 300
     assert forward(model, cache, tokens(40, 1)).equal(first)
@@ -160,7 +191,26 @@ def test_nan_in_a_later_layer_undoes_the_step(model):
     assert forward(model, cache, tokens(3)).equal(expected)
 
 
-def test_a_step_that_cannot_be_undone_asks_for_a_reset(model):
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_step_that_stops_between_layers_is_undone(family):
+    model = tiny_model(family)
+    cache = TideCache(model, "1GiB")
+    forward(model, cache, tokens(100))
+    expected = forward(model, cache.fork(), tokens(3))
+    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        forward(model, cache, tokens(200))
+    hook.remove()
+    assert cache.get_seq_length() == 100
+    assert forward(model, cache, tokens(3)).equal(expected)
+
+
+def test_a_step_that_has_moved_recurrent_state_asks_for_a_reset():
+    model = tiny_model("lfm2")
     cache = tight(model)
     hook = model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *a: a[2] * torch.nan)
     with pytest.raises(ValueError, match="NaN"):

@@ -165,3 +165,36 @@ def test_sigterm_parks_what_is_live_and_closing_does_not(serve, tmp_path):
     assert client.info()["epoch"] != cache._handle.session.epoch
     with pytest.raises(ValueError, match="session is missing"):
         client._connection.call("GetSequence", pb.Handle())
+
+
+def test_a_half_step_is_never_parked_and_is_undone_in_a_rescue(serve, tmp_path):
+    server = serve("--store", tmp_path)
+    cache = server.connect().create(**SHAPE)
+    feed(cache, 300)
+    shape = [(128, SHAPE[heads], SHAPE["head_dim"]) for heads in ("query_heads", *["kv_heads"] * 2)]
+    cache.attend(0, *(np.ones(one, np.float32) for one in shape))
+    with pytest.raises(ValueError, match="half way"):
+        cache.park("name")
+    assert server.stop() == 0
+    server.start()
+    stats = server.connect().resume(cache.rescue_name).stats()
+    assert (stats.tokens_seen, stats.whole_tokens) == (300, 300)
+
+
+def test_a_fork_and_a_new_budget_are_reserved_in_full(serve):
+    client = serve("--memory", "3MiB").connect()
+    cache = client.create(**SHAPE | {"budget": "1MiB"})
+    feed(cache, 300)
+    fork = cache.fork()
+    assert client.info()["reserved_bytes"] == 2 << 20
+    with pytest.raises(kvtide.BudgetError, match="the server's memory"):
+        fork.set_budget("3MiB")
+    fork.set_budget("2MiB")
+    cache.pin(0, 300)
+    with pytest.raises(kvtide.BudgetError, match="unpin"):
+        cache.set_budget("100KiB")
+    assert client.info()["reserved_bytes"] == 3 << 20
+    cache.unpin(0, 300)
+    cache.set_budget("100KiB")
+    assert client.info()["reserved_bytes"] == (2 << 20) + (100 << 10)
+    assert cache.stats().used_bytes <= cache.stats().budget_bytes == 100 << 10

@@ -143,7 +143,8 @@ absl::Status Rig::Attend(std::span<const kernels::HeadJob> jobs,
   for (kernels::HeadJob& job : mirrored) {
     ViewList& list = lists.emplace_back();
     for (int w = 0; w < job.windows->size(); ++w) {
-      list.views.push_back(mirror.In(*job.spec, (*job.windows)[w], misalignment));
+      list.views.push_back(
+          mirror.In(*job.spec, (*job.windows)[w], misalignment));
     }
     job.windows = &list;
     job.queries.data = mirror.In(job.queries.data, bytes(job.queries));

@@ -89,8 +89,8 @@ void Head::Add(int64_t position, int tokens, Format keys, Format values) {
     return pages_.back().page();
   };
   list_.views.push_back({page(Role::kKeys, keys, rows_.keys),
-                    page(Role::kValues, values, rows_.values), position,
-                    tokens});
+                         page(Role::kValues, values, rows_.values), position,
+                         tokens});
   for (int t = 0; t < tokens; ++t) rows_.positions.push_back(position + t);
 }
 
@@ -130,11 +130,12 @@ void Head::AddWeights(const std::vector<double>& weights, int64_t position,
                       HeadReport& report) const {
   size_t row = 4;
   for (size_t w = 1; w < list_.views.size(); ++w) {
-    const int64_t age = (position - 4) / 32 - (list_.views[w].position - 4) / 32;
+    const int64_t age =
+        (position - 4) / 32 - (list_.views[w].position - 4) / 32;
     const auto first = weights.begin() + row;
-    report.windows[w].peak =
-        std::max<float>(report.windows[w].peak,
-                        std::accumulate(first, first + list_.views[w].tokens, 0.0));
+    report.windows[w].peak = std::max<float>(
+        report.windows[w].peak,
+        std::accumulate(first, first + list_.views[w].tokens, 0.0));
     for (int t = 0; t < list_.views[w].tokens; ++t) {
       const double p = weights[row++];
       report.windows[w].mass += static_cast<float>(p);

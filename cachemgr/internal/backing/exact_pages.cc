@@ -43,7 +43,8 @@ std::vector<ExactPages::Entry>::iterator ExactPages::Place(const WindowId& id) {
 const ExactPages::Entry* ExactPages::Find(const WindowId& id) const {
   if (store_ == nullptr) return nullptr;
   const std::vector<Entry>& head = entries_[id.layer][id.head];
-  const auto entry = std::ranges::lower_bound(head, id.index, {}, &Entry::index);
+  const auto entry =
+      std::ranges::lower_bound(head, id.index, {}, &Entry::index);
   return entry != head.end() && entry->index == id.index ? &*entry : nullptr;
 }
 

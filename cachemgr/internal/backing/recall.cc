@@ -72,7 +72,8 @@ void Recall(StepPlan& plan, std::byte* scratch) {
   Sequence& sequence = *plan.sequence;
   ExactPages& exact = sequence.exact;
   exact.DropLost();
-  if (exact.bytes() == 0 || plan.incoming.rows.keys.tokens > kMostRecallingTokens)
+  if (exact.bytes() == 0 ||
+      plan.incoming.rows.keys.tokens > kMostRecallingTokens)
     return;
   kernels::LayerReport& report = plan.report.emplace(AwaitReport(sequence));
   const int layer = plan.incoming.layer;

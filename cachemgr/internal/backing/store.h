@@ -64,13 +64,11 @@ class BackingStore {
   std::optional<std::span<const std::byte>> Get(Record& record,
                                                 std::vector<std::byte>& room);
 
-  // Whether this is a child of fork(2), and the medium is its parent's file. The
-  // store must then be neither used nor destroyed.
+  // Whether this is a child of fork(2), and the medium is its parent's file.
+  // The store must then be neither used nor destroyed.
   bool inherited() const { return inherited_; }
   int64_t losses() const { return losses_; }
-  int64_t scratch_bytes() const {
-    return medium_->is_file() ? kQueueBytes : 0;
-  }
+  int64_t scratch_bytes() const { return medium_->is_file() ? kQueueBytes : 0; }
 
  private:
   struct Write {

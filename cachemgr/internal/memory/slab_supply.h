@@ -64,7 +64,9 @@ class SlabSupply {
 
   absl::Status CheckSize(int64_t more_extents) const;
   void Add(std::byte* memory, bool borrowed);
-  int64_t free_slabs() const { return std::ssize(resident_) + std::ssize(untouched_); }
+  int64_t free_slabs() const {
+    return std::ssize(resident_) + std::ssize(untouched_);
+  }
 
   const int slab_bytes_;
   PoolState& pool_;
@@ -75,8 +77,8 @@ class SlabSupply {
   std::vector<Extent> extents_;
   std::vector<int64_t> vacancies_;  // The places of returned extents.
   std::vector<uint32_t> holders_;   // By slab.
-  std::vector<Slab> resident_;          // Free, and still in memory.
-  std::vector<Slab> untouched_;          // The other free ones: a heap, lowest first.
+  std::vector<Slab> resident_;      // Free, and still in memory.
+  std::vector<Slab> untouched_;  // The other free ones: a heap, lowest first.
   int64_t promised_ = 0;
 };
 

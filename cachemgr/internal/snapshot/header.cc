@@ -78,7 +78,8 @@ absl::Status Read(SnapshotReader& reader, T& value) {
   } else if constexpr (kIsList<T>) {
     // There are no more heads, or numbers in a list, than there may be layers.
     reader.Items(
-        value, [&](auto& item) { status.Update(Read(reader, item)); }, kMaxLayers);
+        value, [&](auto& item) { status.Update(Read(reader, item)); },
+        kMaxLayers);
   } else {
     uint32_t fields = 0;
     for (reader(fields); fields > 0 && status.ok(); --fields) {

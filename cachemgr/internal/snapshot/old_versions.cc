@@ -41,7 +41,8 @@ std::vector<eviction::Coding> RungsOf(const Layout& layout, int layer) {
           {"tide4", "tide4"}, {"tide4", "tide2"}, {"tide2", "tide2"}};
 }
 
-void ReadPolicy(SnapshotReader& reader, const Layout& layout, SavedTable& saved) {
+void ReadPolicy(SnapshotReader& reader, const Layout& layout,
+                SavedTable& saved) {
   const auto read = [&](const char* name, int count = 1) {
     for (int i = 0; i < count; ++i) reader(saved.policy[name].emplace_back());
   };
@@ -91,8 +92,8 @@ SnapshotHeader ReadOldHeader(SnapshotReader& reader) {
 
 SavedTable ReadOldTable(SnapshotReader& reader, const Layout& layout) {
   SavedTable saved;
-  reader(saved.counts.peak_bytes, saved.counts.demotions, saved.counts.promotions,
-         saved.counts.promoted_bytes);
+  reader(saved.counts.peak_bytes, saved.counts.demotions,
+         saved.counts.promotions, saved.counts.promoted_bytes);
   ReadPins(reader, saved);
   for (int l = 0; l < std::ssize(layout.layers); ++l) {
     saved.rungs.push_back(RungsOf(layout, l));

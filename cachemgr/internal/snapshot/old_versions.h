@@ -1,5 +1,5 @@
-// Versions 1 and 2 give their fields, rungs and policy state by place and not by
-// name. This is the record of those places, and never changes.
+// Versions 1 and 2 give their fields, rungs and policy state by place and not
+// by name. This is the record of those places, and never changes.
 
 #ifndef KVTIDE_CACHEMGR_INTERNAL_SNAPSHOT_OLD_VERSIONS_H_
 #define KVTIDE_CACHEMGR_INTERNAL_SNAPSHOT_OLD_VERSIONS_H_

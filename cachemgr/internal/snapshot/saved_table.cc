@@ -91,10 +91,12 @@ bool NumbersAreSound(const SavedTable& saved, const Layout& layout) {
                              [&](const WindowRange& pin) {
                                return pin.first > std::exchange(end, pin.end) &&
                                       pin.first < pin.end &&
-                                      pin.end <= layout.geometry.Windows(kMaxTokens);
+                                      pin.end <=
+                                          layout.geometry.Windows(kMaxTokens);
                              }) &&
          IsCount(saved.counts.peak_bytes) && IsCount(saved.counts.demotions) &&
-         IsCount(saved.counts.promotions) && IsCount(saved.counts.promoted_bytes);
+         IsCount(saved.counts.promotions) &&
+         IsCount(saved.counts.promoted_bytes);
 }
 
 bool RungsAreSound(const PageTable& table, int l, const HeadTable& head) {
@@ -106,7 +108,8 @@ bool RungsAreSound(const PageTable& table, int l, const HeadTable& head) {
   const int32_t reachable = FirstReachable(table, l, layer.tokens);
   const bool keeps_all = layout.accounting == eviction::Accounting::kKeepsAll;
   const auto is_sound = [&](const Window& w) {
-    if (w.index < layer.slid_windows || (w.index >= whole && w.index < reachable))
+    if (w.index < layer.slid_windows ||
+        (w.index >= whole && w.index < reachable))
       return false;
     if (w.pinned || w.index == open) return w.rung == kHot;
     return !(keeps_all && w.index < recent && w.rung == kHot);
@@ -158,7 +161,8 @@ absl::Status RestorePolicy(const SavedTable& saved, eviction::Policy& policy) {
     if (list == saved.policy.end()) return;
     const size_t next = taken[list->first]++;
     if (next < list->second.size()) {
-      number = std::bit_cast<std::decay_t<decltype(number)>>(list->second[next]);
+      number =
+          std::bit_cast<std::decay_t<decltype(number)>>(list->second[next]);
     }
   };
   policy.VisitState(
@@ -176,8 +180,8 @@ absl::Status RestorePolicy(const SavedTable& saved, eviction::Policy& policy) {
 
 const Window* FullWindow(const PageTable& table, const WindowId& id) {
   if (!CheckHead(table.layout(), id.layer, id.head).ok() ||
-      id.index >=
-          table.layout().geometry.FullWindows(table.layers()[id.layer].tokens)) {
+      id.index >= table.layout().geometry.FullWindows(
+                      table.layers()[id.layer].tokens)) {
     return nullptr;
   }
   const HeadTable& head = table.head(id.layer, id.head);
@@ -186,7 +190,8 @@ const Window* FullWindow(const PageTable& table, const WindowId& id) {
 }
 
 void ReadPins(SnapshotReader& reader, SavedTable& saved) {
-  reader.Items(saved.pins, [&](WindowRange& pin) { reader(pin.first, pin.end); });
+  reader.Items(saved.pins,
+               [&](WindowRange& pin) { reader(pin.first, pin.end); });
 }
 
 void ReadKeptCodes(SnapshotReader& reader, SavedTable& saved) {

@@ -49,7 +49,8 @@ bool ReadExactPages(SnapshotReader& reader, const PageTable& table,
     WindowId id;
     int64_t recalls = 0;
     reader(id.layer, id.head, id.index, recalls);
-    if (FullWindow(table, id) == nullptr || !exact.Wants(id) || !IsCount(recalls))
+    if (FullWindow(table, id) == nullptr || !exact.Wants(id) ||
+        !IsCount(recalls))
       return false;
     const auto page = reader.Bytes(exact.PageBytes(id.layer));
     if (!reader.ok()) return false;
@@ -57,7 +58,8 @@ bool ReadExactPages(SnapshotReader& reader, const PageTable& table,
   }
   auto& [recalls, read_bytes, faults] = exact.counts();
   reader(recalls, read_bytes, faults);
-  return reader.ok() && IsCount(recalls) && IsCount(read_bytes) && IsCount(faults);
+  return reader.ok() && IsCount(recalls) && IsCount(read_bytes) &&
+         IsCount(faults);
 }
 
 // Its pages alone must fit. If this release charges more for the rest than the
@@ -82,12 +84,13 @@ absl::Status ReadPages(SnapshotReader& reader, Sequence& sequence) {
   if (size == 0) return absl::OkStatus();
   KVTIDE_RETURN_IF_ERROR(
       SecureRoom(sequence, {table.charged_bytes(), table.charged_bytes()}));
-  table.ForEachWindow(
-      [&](const LayerLayout& /*layer*/, const Storage& storage,
-          WindowBlocks& blocks,
-          TokenRun /*run*/) { blocks = Allocate(sequence, storage); });
+  table.ForEachWindow([&](const LayerLayout& /*layer*/, const Storage& storage,
+                          WindowBlocks& blocks, TokenRun /*run*/) {
+    blocks = Allocate(sequence, storage);
+  });
   ForEachBlock(table, [&](Block block, int bytes) {
-    sequence.backend().Upload(sequence.memory->Address(block), reader.Bytes(bytes));
+    sequence.backend().Upload(sequence.memory->Address(block),
+                              reader.Bytes(bytes));
   });
   ReleaseRoom(sequence);
   return sequence.status();
@@ -97,7 +100,8 @@ absl::Status ReadPages(SnapshotReader& reader, Sequence& sequence) {
 
 void WriteState(Sequence& sequence, SnapshotWriter& writer) {
   WriteTable(sequence.table, *sequence.policy, writer);
-  if (sequence.exact.store() != nullptr) WriteExactPages(sequence.exact, writer);
+  if (sequence.exact.store() != nullptr)
+    WriteExactPages(sequence.exact, writer);
   kernels::Backend& backend = sequence.backend();
   ForEachBlock(sequence.table, [&](Block block, int bytes) {
     if (!writer.Fits(bytes)) backend.Synchronize();
@@ -112,14 +116,16 @@ absl::Status ReadState(SnapshotReader& reader, Sequence& sequence) {
                                           : ReadTable(reader, layout);
   if (!reader.ok()) return CorruptSnapshot("its table of windows is cut short");
   KVTIDE_RETURN_IF_ERROR(RestorePolicy(saved, *sequence.policy));
-  KVTIDE_ASSIGN_OR_RETURN(sequence.table, RestoreTable(std::move(saved), layout));
+  KVTIDE_ASSIGN_OR_RETURN(sequence.table,
+                          RestoreTable(std::move(saved), layout));
   if (sequence.exact.store() != nullptr &&
       !ReadExactPages(reader, sequence.table, sequence.exact)) {
     return CorruptSnapshot("its exact pages do not match its table");
   }
   KVTIDE_RETURN_IF_ERROR(ReadPages(reader, sequence));
   const Limits limits = sequence.limits;
-  if (!layout.hard_budget() || sequence.table.charged_bytes() <= limits.budget_bytes)
+  if (!layout.hard_budget() ||
+      sequence.table.charged_bytes() <= limits.budget_bytes)
     return absl::OkStatus();
   sequence.limits.budget_bytes = sequence.table.charged_bytes();
   return SetLimits(sequence, limits);

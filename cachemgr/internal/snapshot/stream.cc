@@ -69,7 +69,8 @@ ByteSource ByteSource::Of(absl::string_view bytes) {
 }
 
 absl::StatusOr<ByteSource> ByteSource::OfFile(const std::string& path) {
-  if (path.find('\0') != std::string::npos) return FileError("read", path, EINVAL);
+  if (path.find('\0') != std::string::npos)
+    return FileError("read", path, EINVAL);
   // Without O_NONBLOCK, a pipe with no writer would hang here.
   const auto file = std::make_shared<Descriptor>(
       open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
@@ -78,21 +79,23 @@ absl::StatusOr<ByteSource> ByteSource::OfFile(const std::string& path) {
     return FileError("read", path, errno);
   }
   if (S_ISDIR(facts.st_mode)) return FileError("read", path, EISDIR);
-  return ByteSource{
-      facts.st_size, [file, path](std::span<char> to) {
-        while (!to.empty()) {
-          const ssize_t got = ::read(file->get(), to.data(), to.size());
-          if (got == 0) return CorruptSnapshot("it is cut short");
-          if (got < 0 && errno != EINTR) return FileError("read", path, errno);
-          if (got > 0) to = to.subspan(got);
-        }
-        return absl::OkStatus();
-      }};
+  return ByteSource{facts.st_size, [file, path](std::span<char> to) {
+                      while (!to.empty()) {
+                        const ssize_t got =
+                            ::read(file->get(), to.data(), to.size());
+                        if (got == 0) return CorruptSnapshot("it is cut short");
+                        if (got < 0 && errno != EINTR)
+                          return FileError("read", path, errno);
+                        if (got > 0) to = to.subspan(got);
+                      }
+                      return absl::OkStatus();
+                    }};
 }
 
 SnapshotReader::SnapshotReader(ByteSource source)
     : source_(std::move(source)),
-      unread_(std::max<int64_t>(0, source_.size - int64_t{sizeof(checksum_)})) {}
+      unread_(std::max<int64_t>(0, source_.size - int64_t{sizeof(checksum_)})) {
+}
 
 absl::Status SnapshotReader::Read(
     ByteSource source, absl::FunctionRef<absl::Status(SnapshotReader&)> body) {

@@ -35,7 +35,8 @@ class SnapshotWriter {
   template <typename... Numbers>
   void operator()(const Numbers&... numbers) {
     static_assert((std::is_arithmetic_v<Numbers> && ...));
-    (std::memcpy(Extend(sizeof(numbers)).data(), &numbers, sizeof(numbers)), ...);
+    (std::memcpy(Extend(sizeof(numbers)).data(), &numbers, sizeof(numbers)),
+     ...);
   }
   void Text(absl::string_view text);
 
@@ -79,8 +80,8 @@ class SnapshotReader {
  public:
   // Checks the envelope, and has `body` read what is inside. Damage is what is
   // reported if there is any, since it may be the cause of the body's error.
-  static absl::Status Read(ByteSource source,
-                           absl::FunctionRef<absl::Status(SnapshotReader&)> body);
+  static absl::Status Read(
+      ByteSource source, absl::FunctionRef<absl::Status(SnapshotReader&)> body);
 
   uint32_t version() const { return version_; }
   bool ok() const { return ok_; }

@@ -34,7 +34,8 @@ constexpr std::array kColumns = {
     FloatColumn<&Window::far_square>("far_square"),
     FloatColumn<&Window::key_variance>("key_variance"),
     FloatColumn<&Window::value_energy>("value_energy"),
-    Column{"demand", [](const Window& w) { return static_cast<float>(w.demand); },
+    Column{"demand",
+           [](const Window& w) { return static_cast<float>(w.demand); },
            [](Window& w, float value) {
              w.demand = static_cast<uint8_t>(
                  std::fmin(std::fmax(value, 0), eviction::kMostDemand));
@@ -82,8 +83,10 @@ void WriteTable(const PageTable& table, eviction::Policy& policy,
   const PageTable::Counts& counts = table.counts();
   writer(counts.peak_bytes, counts.demotions, counts.promotions,
          counts.promoted_bytes);
-  writer.Items(table.pins(), [&](WindowRange pin) { writer(pin.first, pin.end); });
-  writer.Items(kColumns, [&](const Column& column) { writer.Text(column.name); });
+  writer.Items(table.pins(),
+               [&](WindowRange pin) { writer(pin.first, pin.end); });
+  writer.Items(kColumns,
+               [&](const Column& column) { writer.Text(column.name); });
   for (size_t l = 0; l < table.layers().size(); ++l) {
     const LayerTable& layer = table.layers()[l];
     writer.Items(RungNames(table.layout().layers[l]), [&](const auto& rung) {
@@ -107,8 +110,8 @@ void WriteTable(const PageTable& table, eviction::Policy& policy,
 
 SavedTable ReadTable(SnapshotReader& reader, const Layout& layout) {
   SavedTable saved;
-  reader(saved.counts.peak_bytes, saved.counts.demotions, saved.counts.promotions,
-         saved.counts.promoted_bytes);
+  reader(saved.counts.peak_bytes, saved.counts.demotions,
+         saved.counts.promotions, saved.counts.promoted_bytes);
   ReadPins(reader, saved);
   const std::vector<const Column*> columns = ReadColumns(reader);
   const auto read_window = [&](Window& window) {

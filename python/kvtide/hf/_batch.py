@@ -133,7 +133,9 @@ class Batch:
     def truncate(self, column: int) -> None:
         """Forgets the columns from `column` on, in every row or in none."""
         self.undo_half_step()
-        if any(row.tokens_before(column) < row.cache.stats().sealed_tokens for row in self.rows[1:]):
+        if any(
+            row.tokens_before(column) < row.cache.stats().sealed_tokens for row in self.rows[1:]
+        ):
             self.in_every_row(lambda row: row.truncate(column))
         else:
             self._truncate_rows(column)  # Only the first row can refuse.
