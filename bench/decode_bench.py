@@ -122,25 +122,35 @@ def policy(bench: Bench) -> None:
     """Routing, with its recoding, is what managing takes beyond that of the median step."""
     rows = []
     for tokens in (32768, 65536, 131072):
-        own = bench.run(["adaptive"], 2, layers=32, tokens=tokens)["adaptive"]
-        routing = own.managing.mean() - np.median(own.managing)
-        shares = [f"{part / own.rounds.mean():.1%}" for part in (routing, own.managing.mean())]
-        steps = [f"{ms:.0f}" for ms in np.quantile(own.rounds, [0.5, 0.99])]
-        rows.append([f"{tokens:,}", *steps, f"{ROUND * routing:.0f}", *shares])
-    print_table(["tokens", "median ms", "p99", "a routing", "its share", "all managing"], rows, 0)
+        own = bench.run(["adaptive"], 8 if tokens == 32768 else 2, layers=32, tokens=tokens)
+        step, managing = own["adaptive"].rounds, own["adaptive"].managing
+        routing = ROUND * (managing.mean() - np.median(managing))
+        times = [f"{ms:.1f}" for ms in (*np.quantile(step, [0.5, 0.99]), routing)]
+        shares = [f"{routing / step.mean():.3f}", f"{managing.mean() / step.mean():.2%}"]
+        rows.append([f"{tokens:,}", *times, *shares])
+    print_table(["tokens", "median ms", "p99", "a routing", "in steps", "all managing"], rows, 0)
+
+
+def threads(bench: Bench) -> None:
+    times = bench.run(["adaptive", "adaptive-x2"], 5, layers=32)
+    rows = []
+    for name in ("adaptive", "read"):
+        one, two = times[name].ms, times[f"{name}-x2"].ms
+        rows.append([name, f"{one:.1f}", f"{two:.1f}", f"{one / two:.2f}"])
+    print_table(["32 layers", "one thread, ms", "two", "speed-up"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="kvtide_bench")
-    parser.add_argument("--only", choices=["headline", "shapes", "policy"])
+    parser.add_argument("--only", choices=["headline", "shapes", "policy", "threads"])
     parser.add_argument("--kernels", default="")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     bench = Bench(arguments.program.resolve(), arguments.kernels)
     if arguments.only in (None, "headline"):
         headline(bench, arguments.chart)
-    for part in (shapes, policy):
+    for part in (shapes, policy, threads):
         if arguments.only in (None, part.__name__):
             part(bench)
 
