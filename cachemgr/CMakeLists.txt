@@ -43,5 +43,6 @@ add_library(kvtide_cachemgr STATIC
   whole_file.cc)
 target_link_libraries(kvtide_cachemgr
   PUBLIC kvtide_base
-  PRIVATE kvtide_kernels kvtide_eviction absl::flat_hash_map absl::cord)
+  PRIVATE kvtide_kernels kvtide_eviction absl::flat_hash_map absl::cord
+  absl::inlined_vector)
 add_library(kvtide::kvtide ALIAS kvtide_cachemgr)

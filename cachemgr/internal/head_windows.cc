@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/prefetch.h"
+
 namespace kvtide::internal {
 
 HeadWindows::HeadWindows(const Sequence& sequence, int head,
@@ -28,6 +30,11 @@ HeadWindows::HeadWindows(const Sequence& sequence, int head,
 void HeadWindows::View(int first, std::span<kernels::WindowView> views) const {
   const LayerLayout& layer = sequence_.layout->layers[layer_];
   const PageTable& table = sequence_.table;
+  // Kernels go through the list in order, and will want as many again.
+  const size_t next = std::min<size_t>(first + views.size(), stored_);
+  const size_t ahead = std::min(views.size(), stored_ - next);
+  Prefetch(std::span(head_.windows).subspan(next, ahead));
+  Prefetch(std::span(head_.blocks).subspan(next, ahead));
   int index = first;
   for (kernels::WindowView& view : views) {
     if (const int slot = index - sinks_; slot < 0) {

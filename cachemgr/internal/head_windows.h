@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "cachemgr/internal/sequence.h"
 #include "kernels/attention.h"
 #include "kernels/page.h"
@@ -52,7 +53,7 @@ class HeadWindows final : public kernels::WindowList {
   const HeadTable& head_;
   int sinks_;
   int stored_;
-  std::vector<kernels::WindowView> incoming_;
+  absl::InlinedVector<kernels::WindowView, 1> incoming_;
   std::vector<std::pair<int, kernels::WindowView>> replacements_;
 };
 

@@ -1,6 +1,7 @@
 #include "cachemgr/internal/layout.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <map>
@@ -223,6 +224,8 @@ void PriceLayers(Layout& layout) {
   }
   layout.fixed_bytes =
       layout.bookkeeping_bytes + sink_bytes + layout.slabs.SlackBytes();
+  layout.staging_bytes = std::clamp<int64_t>(
+      std::bit_floor<uint64_t>(hot_window_bytes), 512 << 10, 8 << 20);
   const eviction::Geometry& geometry = layout.geometry;
   layout.minimum_bytes =
       layout.hard_budget()

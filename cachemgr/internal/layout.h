@@ -102,6 +102,9 @@ struct Layout {
   std::vector<LayerLayout> layers;
   SlabPlan slabs;
 
+  // Recoded pages wait in scratch of this size until the pages that they
+  // replace have made room. It holds those of a routing while decoding.
+  int64_t staging_bytes = 0;
   // The most that a demotion writes, for each byte that it frees.
   double most_written_for_freed = 0;
   // The memory of an empty cache.

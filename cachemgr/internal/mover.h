@@ -2,7 +2,6 @@
 #define KVTIDE_CACHEMGR_INTERNAL_MOVER_H_
 
 #include <cstddef>
-#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -12,12 +11,9 @@
 
 namespace kvtide::internal {
 
-// Recoded pages wait in scratch of this size until the pages that they replace
-// have made room.
-inline constexpr int64_t kStagingBytes = 1 << 20;
-
 // Moves windows to other rungs, in a few batches of the back end's, which
-// changes the slots of those after a deleted one. The room must be secured.
+// changes the slots of those after a deleted one. The room must be secured,
+// and `staging` has Layout::staging_bytes.
 // Memory stays within the greater of the charges before and after.
 //
 // A promotion whose exact page turns out to be lost is left out, unless its

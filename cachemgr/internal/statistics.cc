@@ -23,42 +23,54 @@ void UpdateDemand(const kernels::WindowMass& drawn, int64_t queries,
       window.demand + (most ? queries : -queries), 0, eviction::kMostDemand));
 }
 
-void AddMasses(Sequence& sequence, const LayerReport& report, int head) {
-  const Geometry geometry = sequence.layout->geometry;
-  const int32_t first_near =
-      sequence.exact.store() == nullptr
-          ? 0
-          : geometry.FullWindows(report.start) - kernels::kFarPages + 1;
-  const std::span<const kernels::WindowMass> masses =
-      report.heads[head].windows;
-  const std::span<const int32_t> positions = report.heads[head].positions;
-  const std::span<Window> windows =
-      sequence.table.statistics(report.layer, head);
-  // Both lists are in order, but windows may have gone since the steps.
-  auto window = windows.begin();
+// `masses` are those of `windows`, one for one.
+void AddMasses(const Sequence& sequence, const LayerReport& report,
+               std::span<const kernels::WindowMass> masses,
+               std::span<Window> windows) {
   for (size_t i = 0; i < masses.size(); ++i) {
-    while (window != windows.end() &&
-           geometry.Start(window->index + 1) <= positions[i]) {
-      ++window;
-    }
-    if (window == windows.end()) return;
     // NaN can come only from a forged snapshot, or from a caller that changes
     // its arrays during a call; but policies sort by mass.
-    if (positions[i] < geometry.Start(window->index) ||
-        !std::isfinite(masses[i].mass)) {
-      continue;
-    }
-    window->mass += masses[i].mass;
-    window->far_square += masses[i].far_square;
-    if (window->index < first_near) {
-      UpdateDemand(masses[i], report.end - report.start, *window);
+    if (!std::isfinite(masses[i].mass)) continue;
+    windows[i].mass += masses[i].mass;
+    windows[i].far_square += masses[i].far_square;
+  }
+  if (sequence.exact.store() == nullptr) return;
+  const int32_t last_far =
+      sequence.layout->geometry.FullWindows(report.start) - kernels::kFarPages;
+  for (size_t i = 0; i < masses.size() && windows[i].index <= last_far; ++i) {
+    UpdateDemand(masses[i], report.end - report.start, windows[i]);
+  }
+}
+
+// Both lists are in order. But the report also has the sinks, windows that have
+// gone since, and the two parts of one that was being filled. So if two runs of
+// one length agree at both ends, they agree throughout.
+void MatchWindows(Sequence& sequence, const LayerReport& report, int head) {
+  const Geometry& geometry = sequence.layout->geometry;
+  const auto& [masses, positions, totals] = report.heads[head];
+  std::span<Window> windows = sequence.table.statistics(report.layer, head);
+  const auto lies_in = [&](int32_t position, const Window& window) {
+    return position >= geometry.Start(window.index) &&
+           position < geometry.Start(window.index + 1);
+  };
+  for (size_t next = 0; next < masses.size() && !windows.empty();) {
+    if (positions[next] >= geometry.Start(windows.front().index + 1)) {
+      windows = windows.subspan(1);
+    } else if (!lies_in(positions[next], windows.front())) {
+      ++next;
+    } else {
+      size_t run = std::min(masses.size() - next, windows.size());
+      while (!lies_in(positions[next + run - 1], windows[run - 1])) run /= 2;
+      AddMasses(sequence, report, std::span(masses).subspan(next, run), windows);
+      next += run;
+      windows = windows.subspan(run - 1);
     }
   }
 }
 
 void ObserveAttention(Sequence& sequence, const LayerReport& report) {
   for (int h = 0; h < std::ssize(report.heads); ++h) {
-    AddMasses(sequence, report, h);
+    MatchWindows(sequence, report, h);
     const kernels::HeadTotals& totals = report.heads[h].totals;
     sequence.policy->Observe(report.layer, h,
                              {.queries = report.end - report.start,

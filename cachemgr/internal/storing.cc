@@ -31,7 +31,7 @@ void KeepExactPages(Sequence& sequence, const Incoming& incoming,
   for (const Move& at : stored) {
     const eviction::Window& window = sequence.table.window(at);
     if (layer.rungs[window.rung].hot() || !exact.HasRoom(at.layer)) continue;
-    if ((std::ssize(staged) + 1) * size > kStagingBytes) flush();
+    if ((std::ssize(staged) + 1) * size > sequence.layout->staging_bytes) flush();
     const TokenRun run = sequence.table.RunOf(at.layer, window);
     const WindowView to =
         exact.ViewAt(at.layer, run, staging + std::ssize(staged) * size);
@@ -53,6 +53,7 @@ void AddAppends(Sequence& sequence, const Incoming& incoming,
                              ? sequence.layout->sink_pages()
                              : 0;
   const int32_t open = geometry.FullWindows(incoming.position);
+  if (appends.empty()) appends.reserve(kRoles.size() * layer.kv_heads);
   for (int h = 0; h < layer.kv_heads; ++h) {
     const auto append = [&](const WindowView& page, int64_t end) {
       const int64_t first = std::max(page.position, incoming.position);

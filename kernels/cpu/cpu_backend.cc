@@ -17,6 +17,7 @@
 
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
+#include "base/prefetch.h"
 #include "kernels/format.h"
 
 namespace kvtide::kernels {
@@ -24,6 +25,14 @@ namespace {
 
 // Coding a page takes about as long as this many multiply-adds.
 constexpr int64_t kPageOperations = 100'000;
+
+// Pages lie scattered. The caller's rows, which may lie apart, are left out.
+void PrefetchPage(const Page& page, const PageShape& shape) {
+  const auto [codes, scales] = BytesOf(page.format, shape);
+  if (IsHot(page.format) && page.row_bytes * shape.tokens != codes) return;
+  Prefetch(std::span(page.codes, codes));
+  Prefetch(std::span(page.scales, scales));
+}
 
 enum class About { kZero, kChannelMean };
 
@@ -34,10 +43,11 @@ float MeanSquare(const Isa& isa, const Page& page, const PageShape& shape,
   Decode(isa, page, shape, Basis::kPlain, tile);
   const int width = PaddedDim(shape.dim);
   const auto tokens = static_cast<float>(shape.tokens);
+  const float share = 1 / tokens;
   float center[kMaxDim] = {};
   if (about == About::kChannelMean) {
     for (int t = 0; t < shape.tokens; ++t) {
-      for (int c = 0; c < width; ++c) center[c] += tile[t * width + c] / tokens;
+      for (int c = 0; c < width; ++c) center[c] += tile[t * width + c] * share;
     }
   }
   float squares[kMaxDim] = {};
@@ -169,7 +179,10 @@ void CpuBackend::Transcode(std::span<const Transcoding> moves) {
   for (const Transcoding& move : moves) tokens += move.shape.tokens;
   threads_.ParallelFor(
       std::ssize(moves), tokens * kPageOperations / kPageTokens,
-      [&](int64_t i, int) { kernels::Transcode(isa_, moves[i]); });
+      [&](int64_t i, int) {
+        if (i + 1 < std::ssize(moves)) PrefetchPage(moves[i + 1].from, moves[i + 1].shape);
+        kernels::Transcode(isa_, moves[i]);
+      });
 }
 
 void CpuBackend::Copy(std::span<const BlockCopy> copies) {

@@ -59,30 +59,40 @@ void StoreRow(const float* from, int dim, DType dtype, std::byte* to) {
   if (c < dim) ReferenceIsa().store_row(from + c, dim - c, dtype, to + c * 2);
 }
 
-void Hadamard(float* row, int size) {
+// The row stays in registers, as far as there are enough.
+template <int kVectors>
+void HadamardOf(float* row) {
+  __m256 x[kVectors];
   // The first three stages stay within a vector: add the partner lane to plus
   // or minus the lane itself.
-  for (int i = 0; i < size; i += kLanes) {
-    __m256 x = Load(row + i);
-    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, -1, 1, -1, 1, -1, 1, -1),
-                        _mm256_permute_ps(x, 0b10110001));
-    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, 1, -1, -1, 1, 1, -1, -1),
-                        _mm256_permute_ps(x, 0b01001110));
-    x = _mm256_fmadd_ps(x, _mm256_setr_ps(1, 1, 1, 1, -1, -1, -1, -1),
-                        _mm256_permute2f128_ps(x, x, 1));
-    Store(row + i, x);
+#pragma GCC unroll 32
+  for (int i = 0; i < kVectors; ++i) {
+    x[i] = Load(row + i * kLanes);
+    x[i] = _mm256_fmadd_ps(x[i], _mm256_setr_ps(1, -1, 1, -1, 1, -1, 1, -1),
+                        _mm256_permute_ps(x[i], 0b10110001));
+    x[i] = _mm256_fmadd_ps(x[i], _mm256_setr_ps(1, 1, -1, -1, 1, 1, -1, -1),
+                        _mm256_permute_ps(x[i], 0b01001110));
+    x[i] = _mm256_fmadd_ps(x[i], _mm256_setr_ps(1, 1, 1, 1, -1, -1, -1, -1),
+                        _mm256_permute2f128_ps(x[i], x[i], 1));
   }
-  for (int half = kLanes; half < size; half *= 2) {
-    for (int i = 0; i < size; i += kLanes) {
+#pragma GCC unroll 8
+  for (int half = 1; half < kVectors; half *= 2) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kVectors; ++i) {
       if ((i & half) != 0) continue;
-      const __m256 a = Load(row + i);
-      const __m256 b = Load(row + i + half);
-      Store(row + i, a + b);
-      Store(row + i + half, a - b);
+      const __m256 sum = x[i] + x[i + half];
+      x[i + half] = x[i] - x[i + half];
+      x[i] = sum;
     }
   }
-  const float norm = 1 / std::sqrt(static_cast<float>(size));
-  for (int i = 0; i < size; i += kLanes) Store(row + i, Load(row + i) * norm);
+  const float norm = 1 / std::sqrt(static_cast<float>(kVectors * kLanes));
+#pragma GCC unroll 32
+  for (int i = 0; i < kVectors; ++i) Store(row + i * kLanes, x[i] * norm);
+}
+
+void Hadamard(float* row, int size) {
+  WithConstant<16, 8, 32, 4, 2, 1>(
+      size / kLanes, [&](auto vectors) { HadamardOf<vectors()>(row); });
 }
 
 float Quantize(const float* row, int width, int bits, uint8_t* codes) {
