@@ -99,7 +99,8 @@ struct HeadTotals {
 
 // What attention saw in one KV head. Sinks enter none of its sums.
 struct HeadReport {
-  std::vector<WindowMass> windows;  // At least one for each of the job's.
+  // At least one for each of the job's that was not tallied in place.
+  std::vector<WindowMass> windows;
   // Where each of those lies. It may be kUnseen if no query could see it.
   std::vector<int32_t> positions;
   HeadTotals totals;
@@ -117,6 +118,12 @@ class WindowList {
   virtual int size() const = 0;
   // Fills `views` with the windows from `first` on.
   virtual void View(int first, std::span<WindowView> views) const = 0;
+
+  // So many of the first windows can take a single token's masses in place. A
+  // back end that has them at once may then leave those out of its report.
+  virtual int tallied() const { return 0; }
+  virtual void Tally(int /*first*/,
+                     std::span<const WindowMass> /*masses*/) const {}
 
   WindowView operator[](int index) const {
     WindowView view;

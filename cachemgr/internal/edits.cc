@@ -75,8 +75,8 @@ absl::StatusOr<PoolState::Scratch> Prepare(
   if (least_bytes > budget_bytes)
     return OverBudget(budget_bytes, what, least_bytes, remedy);
   KVTIDE_RETURN_IF_ERROR(ObserveAll(sequence));
-  KVTIDE_ASSIGN_OR_RETURN(auto staging,
-                          sequence.pool.BorrowScratch(sequence.layout->staging_bytes));
+  KVTIDE_ASSIGN_OR_RETURN(auto staging, sequence.pool.BorrowScratch(
+                                            sequence.layout->staging_bytes));
   KVTIDE_RETURN_IF_ERROR(SecureRoom(
       sequence,
       RoomToRefit(sequence.table, budget_bytes, charge, cost.written_bytes)));

@@ -1,15 +1,27 @@
 #include "cachemgr/internal/head_windows.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/prefetch.h"
 
 namespace kvtide::internal {
 
-HeadWindows::HeadWindows(const Sequence& sequence, int head,
-                         const Incoming& incoming)
+void AddMasses(std::span<const kernels::WindowMass> masses,
+               std::span<eviction::Window> windows) {
+  for (size_t i = 0; i < masses.size(); ++i) {
+    // NaN can come only from a forged snapshot, or from a caller that changes
+    // its arrays during a call; but policies sort by mass.
+    if (!std::isfinite(masses[i].mass)) continue;
+    windows[i].mass += masses[i].mass;
+    windows[i].far_square += masses[i].far_square;
+  }
+}
+
+HeadWindows::HeadWindows(Sequence& sequence, int head, const Incoming& incoming)
     : sequence_(sequence),
       layer_(incoming.layer),
+      head_number_(head),
       head_(sequence.table.head(layer_, head)),
       stored_(static_cast<int>(head_.windows.size())) {
   const eviction::Geometry& geometry = sequence.layout->geometry;
@@ -52,6 +64,15 @@ void HeadWindows::View(int first, std::span<kernels::WindowView> views) const {
   for (const auto& [at, view] : replacements_) {
     if (at >= first && at < index) views[at - first] = view;
   }
+}
+
+void HeadWindows::Tally(int first,
+                        std::span<const kernels::WindowMass> masses) const {
+  const int sinks = std::max(0, sinks_ - first);
+  if (std::ssize(masses) <= sinks) return;
+  AddMasses(masses.subspan(sinks),
+            sequence_.table.statistics(layer_, head_number_)
+                .subspan(first + sinks - sinks_));
 }
 
 }  // namespace kvtide::internal

@@ -14,6 +14,10 @@
 
 namespace kvtide::internal {
 
+// Adds to each window what it has drawn.
+void AddMasses(std::span<const kernels::WindowMass> masses,
+               std::span<eviction::Window> windows);
+
 // The tokens that a step adds to one layer, in the caller's memory.
 struct Incoming {
   int64_t end() const { return position + rows.keys.tokens; }
@@ -34,12 +38,19 @@ struct Incoming {
 // until that changes.
 class HeadWindows final : public kernels::WindowList {
  public:
-  HeadWindows(const Sequence& sequence, int head, const Incoming& incoming);
+  HeadWindows(Sequence& sequence, int head, const Incoming& incoming);
 
   int size() const override {
     return sinks_ + stored_ + static_cast<int>(incoming_.size());
   }
   void View(int first, std::span<kernels::WindowView> views) const override;
+
+  // With a backing store the step may be attended again, so none are.
+  int tallied() const override {
+    return sequence_.exact.store() == nullptr ? sinks_ + stored_ : 0;
+  }
+  void Tally(int first,
+             std::span<const kernels::WindowMass> masses) const override;
 
   // The place in this list of a window of the table.
   int IndexOf(int slot) const { return sinks_ + slot; }
@@ -48,8 +59,9 @@ class HeadWindows final : public kernels::WindowList {
   }
 
  private:
-  const Sequence& sequence_;
+  Sequence& sequence_;
   int layer_;
+  int head_number_;
   const HeadTable& head_;
   int sinks_;
   int stored_;

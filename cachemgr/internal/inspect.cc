@@ -109,8 +109,7 @@ std::vector<TierSpan> ListTiers(const Sequence& sequence, int layer, int head) {
   return spans;
 }
 
-absl::StatusOr<KeptRows> ReadRows(const Sequence& sequence, int layer,
-                                  int head) {
+absl::StatusOr<KeptRows> ReadRows(Sequence& sequence, int layer, int head) {
   const kernels::AttentionSpec& spec = sequence.layout->layers[layer].spec;
   kernels::Backend& backend = sequence.backend();
   const HeadWindows windows(sequence, head,

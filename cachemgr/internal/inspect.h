@@ -15,8 +15,7 @@ CacheStats CollectStats(const Sequence& sequence);
 
 // For these two, the statistics must be up to date.
 std::vector<TierSpan> ListTiers(const Sequence& sequence, int layer, int head);
-absl::StatusOr<KeptRows> ReadRows(const Sequence& sequence, int layer,
-                                  int head);
+absl::StatusOr<KeptRows> ReadRows(Sequence& sequence, int layer, int head);
 
 }  // namespace kvtide::internal
 

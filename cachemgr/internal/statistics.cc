@@ -1,7 +1,6 @@
 #include "cachemgr/internal/statistics.h"
 
 #include <algorithm>
-#include <cmath>
 #include <span>
 #include <vector>
 
@@ -24,16 +23,10 @@ void UpdateDemand(const kernels::WindowMass& drawn, int64_t queries,
 }
 
 // `masses` are those of `windows`, one for one.
-void AddMasses(const Sequence& sequence, const LayerReport& report,
-               std::span<const kernels::WindowMass> masses,
-               std::span<Window> windows) {
-  for (size_t i = 0; i < masses.size(); ++i) {
-    // NaN can come only from a forged snapshot, or from a caller that changes
-    // its arrays during a call; but policies sort by mass.
-    if (!std::isfinite(masses[i].mass)) continue;
-    windows[i].mass += masses[i].mass;
-    windows[i].far_square += masses[i].far_square;
-  }
+void Credit(const Sequence& sequence, const LayerReport& report,
+            std::span<const kernels::WindowMass> masses,
+            std::span<Window> windows) {
+  AddMasses(masses, windows);
   if (sequence.exact.store() == nullptr) return;
   const int32_t last_far =
       sequence.layout->geometry.FullWindows(report.start) - kernels::kFarPages;
@@ -48,20 +41,23 @@ void AddMasses(const Sequence& sequence, const LayerReport& report,
 void MatchWindows(Sequence& sequence, const LayerReport& report, int head) {
   const Geometry& geometry = sequence.layout->geometry;
   const auto& [masses, positions, totals] = report.heads[head];
-  std::span<Window> windows = sequence.table.statistics(report.layer, head);
+  const HeadTable& table = sequence.table.head(report.layer, head);
+  const std::span<Window> all = sequence.table.statistics(report.layer, head);
+  std::span<Window> windows = all;
   const auto lies_in = [&](int32_t position, const Window& window) {
     return position >= geometry.Start(window.index) &&
            position < geometry.Start(window.index + 1);
   };
   for (size_t next = 0; next < masses.size() && !windows.empty();) {
     if (positions[next] >= geometry.Start(windows.front().index + 1)) {
-      windows = windows.subspan(1);
+      windows =
+          all.subspan(table.SlotOf(geometry.FullWindows(positions[next])));
     } else if (!lies_in(positions[next], windows.front())) {
       ++next;
     } else {
       size_t run = std::min(masses.size() - next, windows.size());
       while (!lies_in(positions[next + run - 1], windows[run - 1])) run /= 2;
-      AddMasses(sequence, report, std::span(masses).subspan(next, run), windows);
+      Credit(sequence, report, std::span(masses).subspan(next, run), windows);
       next += run;
       windows = windows.subspan(run - 1);
     }

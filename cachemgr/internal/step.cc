@@ -32,9 +32,8 @@ struct BatchPlan {
 absl::Status AddStep(Sequence& sequence, int layer, AttendRequest request,
                      BatchPlan& plan) {
   if (const int64_t bytes = sequence.layout->staging_bytes;
- plan.staging.get_deleter().bytes < bytes) {
-    KVTIDE_ASSIGN_OR_RETURN(plan.staging,
-                            sequence.pool.BorrowScratch(bytes));
+      plan.staging.get_deleter().bytes < bytes) {
+    KVTIDE_ASSIGN_OR_RETURN(plan.staging, sequence.pool.BorrowScratch(bytes));
   }
   if (plan.recalled == nullptr && sequence.exact.store() != nullptr) {
     KVTIDE_ASSIGN_OR_RETURN(plan.recalled,

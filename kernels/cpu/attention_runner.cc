@@ -16,8 +16,9 @@ constexpr int64_t kWaveFloats = int64_t{2 << 20} / sizeof(float);
 
 void AttentionRunner::Run(std::span<const HeadJob> jobs) {
   for (const HeadJob& job : jobs) {
-    *job.report = {std::vector<WindowMass>(job.windows->size()),
-                   std::vector(job.windows->size(), kUnseen)};
+    const int reported = job.windows->size() - QueryBlock::Tallied(job);
+    *job.report = {std::vector<WindowMass>(reported),
+                   std::vector(reported, kUnseen)};
     for (int64_t token = 0; token < job.queries.tokens;) {
       const QueryBlock block(job, token);
       if (wave_floats_ + block.scratch_floats() > kWaveFloats) RunWave();

@@ -167,6 +167,8 @@ void CpuBackend::Measure(const AttentionSpec& spec,
   const int64_t count = std::ssize(windows);
   threads_.ParallelFor(count, count * kPageOperations, [&](int64_t i, int) {
     const WindowView& window = windows[i];
+    PrefetchPage(window.keys, spec.Shape(Role::kKeys, window));
+    PrefetchPage(window.values, spec.Shape(Role::kValues, window));
     results[i] = {MeanSquare(isa_, window.keys, spec.Shape(Role::kKeys, window),
                              About::kChannelMean),
                   MeanSquare(isa_, window.values,
@@ -177,12 +179,13 @@ void CpuBackend::Measure(const AttentionSpec& spec,
 void CpuBackend::Transcode(std::span<const Transcoding> moves) {
   int64_t tokens = 0;
   for (const Transcoding& move : moves) tokens += move.shape.tokens;
-  threads_.ParallelFor(
-      std::ssize(moves), tokens * kPageOperations / kPageTokens,
-      [&](int64_t i, int) {
-        if (i + 1 < std::ssize(moves)) PrefetchPage(moves[i + 1].from, moves[i + 1].shape);
-        kernels::Transcode(isa_, moves[i]);
-      });
+  threads_.ParallelFor(std::ssize(moves),
+                       tokens * kPageOperations / kPageTokens,
+                       [&](int64_t i, int) {
+                         if (i + 1 < std::ssize(moves))
+                           PrefetchPage(moves[i + 1].from, moves[i + 1].shape);
+                         kernels::Transcode(isa_, moves[i]);
+                       });
 }
 
 void CpuBackend::Copy(std::span<const BlockCopy> copies) {

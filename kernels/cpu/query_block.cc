@@ -169,27 +169,42 @@ void QueryBlock::MeasureQueries(const Isa& isa) {
       double{job_->spec->scale} * job_->spec->scale / queries.heads;
 }
 
-void QueryBlock::AddToReport() const {
+// Also clears what sinks have drawn, and the squares of near windows.
+void QueryBlock::AddToTotals() const {
   const AttentionSpec& spec = *job_->spec;
-  HeadReport& report = *job_->report;
-  report.totals.query_energy += query_energy_;
-  WindowMass* totals = report.windows.data() + windows_.first;
+  HeadTotals& totals = job_->report->totals;
+  totals.query_energy += query_energy_;
   const int64_t query_page = spec.PageOf(position());
-  for (int64_t w = 0; w < windows_.count; ++w) {
-    report.positions[windows_.first + w] = placements_[w].position;
+  for (int w = 0; w < windows_.count; ++w) {
     const int64_t page = spec.PageOf(placements_[w].position);
-    if (page < 0) continue;
-    totals[w].mass += masses_[w].mass;
-    totals[w].peak = std::max(totals[w].peak, masses_[w].peak);
-    const int64_t age = query_page - page;
-    if (age < kFarPages) continue;
-    const int bucket = AgeBucket(age);
-    totals[w].far_square += masses_[w].far_square;
-    report.totals.square_by_age[bucket] += masses_[w].far_square;
-    // A window may come in two parts: one stored, one the caller's.
-    report.totals.pairs_by_age[bucket] +=
-        static_cast<double>(tokens_ * placements_[w].tokens) /
-        spec.window_tokens;
+    if (page < 0) {
+      masses_[w] = {};
+    } else if (query_page - page < kFarPages) {
+      masses_[w].far_square = 0;
+    } else {
+      const int bucket = AgeBucket(query_page - page);
+      totals.square_by_age[bucket] += masses_[w].far_square;
+      // A window may come in two parts: one stored, one the caller's.
+      totals.pairs_by_age[bucket] +=
+          static_cast<double>(tokens_ * placements_[w].tokens) /
+          spec.window_tokens;
+    }
+  }
+}
+
+void QueryBlock::AddToReport() const {
+  AddToTotals();
+  const int tallied = Tallied(*job_);
+  const int in_place = std::clamp(tallied - windows_.first, 0, windows_.count);
+  job_->windows->Tally(windows_.first, std::span(masses_, in_place));
+  HeadReport& report = *job_->report;
+  for (int w = in_place; w < windows_.count; ++w) {
+    const int entry = windows_.first + w - tallied;
+    report.positions[entry] = placements_[w].position;
+    WindowMass& drawn = report.windows[entry];
+    drawn.mass += masses_[w].mass;
+    drawn.far_square += masses_[w].far_square;
+    drawn.peak = std::max(drawn.peak, masses_[w].peak);
   }
 }
 

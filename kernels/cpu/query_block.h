@@ -18,6 +18,11 @@ class QueryBlock {
   // The block that begins at `first_token` of `job`, which must outlive it.
   QueryBlock(const HeadJob& job, int64_t first_token);
 
+  // The job's first windows, which its report leaves out.
+  static int Tallied(const HeadJob& job) {
+    return job.queries.tokens == 1 ? job.windows->tallied() : 0;
+  }
+
   int tokens() const { return tokens_; }
   // Whether it is its job's only block.
   bool whole() const { return tokens_ == job_->queries.tokens; }
@@ -41,6 +46,7 @@ class QueryBlock {
   int rows() const { return tokens_ * job_->queries.heads; }
   int value_width() const { return PaddedDim(job_->spec->value_dim); }
   int64_t position() const { return job_->position + first_token_; }
+  void AddToTotals() const;
   void MeasureQueries(const Isa& isa);
 
   const HeadJob* job_;

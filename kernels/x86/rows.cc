@@ -69,11 +69,11 @@ void HadamardOf(float* row) {
   for (int i = 0; i < kVectors; ++i) {
     x[i] = Load(row + i * kLanes);
     x[i] = _mm256_fmadd_ps(x[i], _mm256_setr_ps(1, -1, 1, -1, 1, -1, 1, -1),
-                        _mm256_permute_ps(x[i], 0b10110001));
+                           _mm256_permute_ps(x[i], 0b10110001));
     x[i] = _mm256_fmadd_ps(x[i], _mm256_setr_ps(1, 1, -1, -1, 1, 1, -1, -1),
-                        _mm256_permute_ps(x[i], 0b01001110));
+                           _mm256_permute_ps(x[i], 0b01001110));
     x[i] = _mm256_fmadd_ps(x[i], _mm256_setr_ps(1, 1, 1, 1, -1, -1, -1, -1),
-                        _mm256_permute2f128_ps(x[i], x[i], 1));
+                           _mm256_permute2f128_ps(x[i], x[i], 1));
   }
 #pragma GCC unroll 8
   for (int half = 1; half < kVectors; half *= 2) {
@@ -109,13 +109,28 @@ float Quantize(const float* row, int width, int bits, uint8_t* codes) {
       1 / (TideStep(bits) * std::sqrt(energy / static_cast<float>(width)));
   const auto half = static_cast<float>(1 << (bits - 1));
   __m256 overlap = Splat(0);
-  for (int c = 0; c < width; c += kLanes) {
+  const auto codes_at = [&](int c) {
     const __m256 x = Load(row + c);
     const __m256 level = _mm256_min_ps(
         _mm256_max_ps(_mm256_floor_ps(x * per_step), Splat(-half)),
         Splat(half - 1));
     overlap = _mm256_fmadd_ps(x, level + 0.5F, overlap);
-    const __m128i words = NarrowLanes(_mm256_cvtps_epi32(level + half));
+    return _mm256_cvtps_epi32(level + half);
+  };
+  int c = 0;
+  for (; c + 4 * kLanes <= width; c += 4 * kLanes) {
+    __m256i parts[4];
+    for (int i = 0; i < 4; ++i) parts[i] = codes_at(c + i * kLanes);
+    // Packing works within each half of a vector, which the permutation undoes.
+    const __m256i bytes =
+        _mm256_packus_epi16(_mm256_packus_epi32(parts[0], parts[1]),
+                            _mm256_packus_epi32(parts[2], parts[3]));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(codes + c),
+                        _mm256_permutevar8x32_epi32(
+                            bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+  for (; c < width; c += kLanes) {
+    const __m128i words = NarrowLanes(codes_at(c));
     _mm_storeu_si64(codes + c, _mm_packus_epi16(words, words));
   }
   return energy / SumLanes(overlap);
