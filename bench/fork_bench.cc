@@ -22,8 +22,9 @@ constexpr int kDecodedTokens = 256;
 // The forks all stay alive, so that none is given memory that another has used.
 absl::Status TimeForks(const std::string& label, const Shape& shape,
                        const CacheOptions& options) {
-  KVTIDE_ASSIGN_OR_RETURN(const auto parent,
-                          CacheContender::Create(shape, options, {}));
+  KVTIDE_ASSIGN_OR_RETURN(
+      const auto parent,
+      CacheContender::Create(shape, options, {.threads = 1}));
   std::vector<absl::StatusOr<Cache>> forks(kTimedForks);
   std::vector<double> ms;
   for (absl::StatusOr<Cache>& fork : forks) {
@@ -40,8 +41,9 @@ absl::Status TimeForks(const std::string& label, const Shape& shape,
 
 absl::Status MeasureSharing() {
   const Shape shape;
-  KVTIDE_ASSIGN_OR_RETURN(const auto parent,
-                          CacheContender::Create(shape, {.budget = "10%"}, {}));
+  KVTIDE_ASSIGN_OR_RETURN(
+      const auto parent,
+      CacheContender::Create(shape, {.budget = "10%"}, {.threads = 1}));
   std::vector<float> output(int64_t{shape.query_heads} * shape.head_dim);
   std::vector<std::unique_ptr<CacheContender>> forks(kForks);
   int64_t seed = 1000;

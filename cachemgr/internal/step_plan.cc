@@ -1,7 +1,9 @@
 #include "cachemgr/internal/step_plan.h"
 
+#include <algorithm>
 #include <span>
 
+#include "base/prefetch.h"
 #include "base/status_macros.h"
 #include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/checks.h"
@@ -38,6 +40,12 @@ void AddJobs(const AttendRequest& request, StepPlan& plan) {
 
 absl::StatusOr<StepPlan> PlanStep(Sequence& sequence, int layer,
                                   const AttendRequest& request) {
+  // All of planning looks at the end of each head's table.
+  for (const HeadTable& head : sequence.table.layers()[layer].heads) {
+    const size_t last = std::min<size_t>(1, head.windows.size());
+    Prefetch(std::span(head.windows).last(last));
+    Prefetch(std::span(head.blocks).last(last));
+  }
   const Incoming incoming = {layer, sequence.table.layers()[layer].tokens,
                              request.fresh};
   KVTIDE_RETURN_IF_ERROR(

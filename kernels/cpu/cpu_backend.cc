@@ -178,7 +178,11 @@ void CpuBackend::Measure(const AttentionSpec& spec,
 
 void CpuBackend::Transcode(std::span<const Transcoding> moves) {
   int64_t tokens = 0;
-  for (const Transcoding& move : moves) tokens += move.shape.tokens;
+  for (const Transcoding& move : moves) {
+    tokens += move.shape.tokens;
+    // Appending a token takes less time than fetching the place for it.
+    if (move.shape.tokens == 1) PrefetchPage(move.to, move.shape);
+  }
   threads_.ParallelFor(std::ssize(moves),
                        tokens * kPageOperations / kPageTokens,
                        [&](int64_t i, int) {
