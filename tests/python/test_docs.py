@@ -69,6 +69,8 @@ def assumed(model):
         "kvtide": kvtide,
         "TideCache": TideCache,
         "model": model,
+        "document_ids": tokens(500),
+        "questions": [tokens(20), tokens(30)],
         "inputs": {"input_ids": tokens(40), "max_new_tokens": 2},
         "cache": kvtide.Cache(**shape, budget="1MiB", model_id="my-model"),
         "tide_cache": TideCache(model, "1MiB"),
