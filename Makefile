@@ -27,7 +27,7 @@ NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-package \
-  test-fresh test-vllm fuzz lint format bench install build build-sanitize build-races clean
+  test-long test-fresh test-vllm fuzz lint format bench install build build-sanitize build-races clean
 .NOTPARALLEL:
 
 demo: install
@@ -44,16 +44,21 @@ test: $(VENV)/.dev
 	$(MAKE) lint test-cpp test-sanitize test-cuda test-python test-races
 
 test-cpp: build
-	$(CTEST) build/release -LE cuda
+	$(CTEST) build/release -LE cuda -E Long
 
 test-sanitize: build-sanitize
-	$(CTEST) build/sanitize -LE cuda
+	$(CTEST) build/sanitize -LE cuda -E Long
 
 # Where there is an nvcc, building has compiled the kernels and refused any register spill. The
 # emulator needs none. The manager's suite is too slow on it to be sanitized as well.
 test-cuda: build build-sanitize
-	$(CTEST) build/release -L cuda -E 'EmulatedKernels|Emulator'
+	$(CTEST) build/release -L cuda -E 'EmulatedKernels|Emulator|Long'
 	$(CTEST) build/sanitize -R 'EmulatedKernels|Emulator'
+
+# What is slow and seldom fails: run it after a change to the manager or to the commands.
+test-long: build install
+	$(CTEST) build/release -R Long
+	$(PARALLEL_PYTEST) -m long
 
 test-gpu:
 	scripts/test-gpu
@@ -61,7 +66,7 @@ test-gpu:
 test-python: install $(VENV)/.dev $(VENV)/oldest/.done
 	@scripts/install-system chromium || echo "With no Chromium, the page's tests will be skipped"
 	PYTHONPATH=$(abspath $(VENV))/oldest $(PARALLEL_PYTEST) tests/python/test_hf*.py
-	$(PARALLEL_PYTEST)
+	$(PARALLEL_PYTEST) -m 'not long'
 
 # Under ThreadSanitizer: the manager's threaded tests, with every access checked; then the sidecar's.
 # Debian's gRPC and Abseil are not built with it, so their own locks are invisible, and what they

@@ -94,8 +94,9 @@ class Cache {
   // a cache that has been lent extents of its own is really copied.
   absl::StatusOr<Cache> Fork() const;
 
-  // A snapshot, which opens on any device and in any later release. While the
-  // layers differ in length, this is kFailedPrecondition.
+  // A snapshot, which opens on any device and in any later release. If the
+  // layers differ in length, it holds them so, and a warning goes to standard
+  // error.
   absl::StatusOr<std::string> Save(absl::string_view note = "") const;
   // The same into a file, in pieces, as WriteSnapshotFile says.
   absl::Status SaveFile(const std::string& path,

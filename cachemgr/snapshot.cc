@@ -3,6 +3,7 @@
 #include "cachemgr/snapshot.h"
 
 #include <algorithm>
+#include <iostream>
 #include <memory>
 #include <optional>
 #include <span>
@@ -29,16 +30,19 @@ using internal::SnapshotReader;
 
 FileToWrite SnapshotFile(const std::string& path) { return {path, path, 0600}; }
 
-absl::Status CheckSavable(Sequence& sequence, absl::string_view note) {
+absl::Status PrepareToSave(Sequence& sequence, absl::string_view note) {
   KVTIDE_RETURN_IF_ERROR(internal::CheckRange("the size of note",
                                               std::ssize(note), 0, UINT32_MAX));
   KVTIDE_RETURN_IF_ERROR(internal::ObserveAll(sequence));
   const int64_t whole = sequence.table.FewestTokens();
-  if (whole == sequence.table.MostTokens()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("a step has stopped half way: some layers have ",
-                   sequence.table.MostTokens(), " tokens, and others ", whole,
-                   "; finish it, or undo it by truncating to ", whole));
+  if (whole < sequence.table.MostTokens()) {
+    std::cerr << absl::StrCat(
+        "kvtide: warning: saving a step that has stopped half way: some layers "
+        "have ",
+        sequence.table.MostTokens(), " tokens, and others ", whole,
+        "; truncating to whole_tokens undoes it, now or after loading\n");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Write(internal::CacheState& state, absl::string_view note,
@@ -67,7 +71,7 @@ absl::Status CheckSameOptions(const Sequence& own,
 
 absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
   return state_->Use([&](Sequence& sequence) -> absl::StatusOr<std::string> {
-    KVTIDE_RETURN_IF_ERROR(CheckSavable(sequence, note));
+    KVTIDE_RETURN_IF_ERROR(PrepareToSave(sequence, note));
     std::string bytes;
     // Enough, unless pages are tiny, for the string not to be copied as it
     // grows.
@@ -84,7 +88,7 @@ absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
 absl::Status Cache::SaveFile(const std::string& path,
                              absl::string_view note) const {
   return state_->Use([&](Sequence& sequence) {
-    KVTIDE_RETURN_IF_ERROR(CheckSavable(sequence, note));
+    KVTIDE_RETURN_IF_ERROR(PrepareToSave(sequence, note));
     return WriteWholeFile(SnapshotFile(path), [&](ByteSink sink) {
       return Write(*state_, note, sink);
     });

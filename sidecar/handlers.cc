@@ -242,8 +242,10 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
   KVTIDE_ASSIGN_OR_RETURN(Cache cache,
                           Cache::Load(snapshot, session->pool(), expected,
                                       components_.registry.options().backing));
-  // An earlier release may have parked one.
-  KVTIDE_RETURN_IF_ERROR(UndoHalfStep(cache));
+  // An earlier release rescued a sequence just as its client had left it.
+  if (in.name().starts_with(kRescuePrefix)) {
+    KVTIDE_RETURN_IF_ERROR(UndoHalfStep(cache));
+  }
   out.set_note(std::move(header.note));
   return Admit(
       *session, cache, [&] { return std::move(cache); },

@@ -24,7 +24,7 @@ uint64_t Draw(std::random_device& random) {
 }
 
 std::string RescuePrefix(uint64_t epoch) {
-  return absl::StrCat("rescued-", absl::Hex(epoch), "-");
+  return absl::StrCat(kRescuePrefix, absl::Hex(epoch), "-");
 }
 
 struct Needs {

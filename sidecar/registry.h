@@ -22,6 +22,9 @@
 
 namespace kvtide::server {
 
+// Of the names under which the server parks a lost client's sequences.
+inline constexpr char kRescuePrefix[] = "rescued-";
+
 struct RegistryOptions {
   int64_t memory_bytes = 0;
   milliseconds lease{};

@@ -41,14 +41,18 @@ foreach(suite Isas Policies)
 endforeach()
 add_test(NAME Others COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=-Isas/*:Policies/*)
 
-# The manager's own suite, over the CUDA code.
+# The manager's own suite, over the CUDA code. The emulator takes minutes over all of it, so that
+# is left to the tests whose names begin with Long.
 set(manager kvtide_tests --gtest_brief=1)
-add_cuda_test(GpuManager cuda ${manager} --gtest_filter=Backing*:CacheTest.*:Pool.*:Snapshot.*:Forks.*:Truncation.*:Policies/ModelTest.*)
-add_cuda_test(EmulatedCache random ${manager} --gtest_filter=CacheTest.*)
-add_cuda_test(EmulatedPool reverse ${manager} --gtest_filter=Pool.*:Snapshot.*)
-add_cuda_test(EmulatedForks random ${manager} --gtest_filter=Forks.*:Truncation.*)
+set(all Backing.*:CacheTest.*:Forks.*:Pool.*:Snapshot.*:Truncation.*:Policies/ModelTest.*)
+set(short Snapshot.*:Truncation.A*:Forks.Give*:Pool.ARagged*:Pool.AnOutput*:CacheTest.AHuge*)
+add_cuda_test(GpuManager cuda ${manager} --gtest_filter=BackingFaults.*:${all})
+add_cuda_test(EmulatedModel forward ${manager} --gtest_filter=Policies/ModelTest.*0)
 add_cuda_test(EmulatedBacking random ${manager} --gtest_filter=Backing.*)
-add_cuda_test(EmulatedModel forward ${manager} --gtest_filter=Policies/ModelTest.*)
+add_cuda_test(EmulatedCache reverse ${manager} --gtest_filter=${short})
+add_cuda_test(LongEmulated random ${manager} --gtest_filter=${all})
+add_test(NAME LongModel COMMAND ${manager} --gtest_filter=Policies/ModelTest.*)
+set_tests_properties(LongModel PROPERTIES ENVIRONMENT KVTIDE_TEST_SEEDS=30)
 
 if(KVTIDE_REPLAY)
   add_executable(kvtide_replay_tests

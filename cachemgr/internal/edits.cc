@@ -68,6 +68,7 @@ struct Cost {
 absl::StatusOr<PoolState::Scratch> Prepare(
     Sequence& sequence, int64_t budget_bytes, const Cost& cost,
     int64_t least_bytes, absl::string_view what, absl::string_view remedy) {
+  const int64_t budget_bytes = limits.budget_bytes;
   const int64_t charge = sequence.table.charged_bytes() + cost.growth_bytes;
   if (sequence.layout->accounting == Accounting::kKeepsAll) {
     least_bytes = std::max(least_bytes, charge);
@@ -75,8 +76,8 @@ absl::StatusOr<PoolState::Scratch> Prepare(
   if (least_bytes > budget_bytes)
     return OverBudget(budget_bytes, what, least_bytes, remedy);
   KVTIDE_RETURN_IF_ERROR(ObserveAll(sequence));
-  KVTIDE_ASSIGN_OR_RETURN(auto staging, sequence.pool.BorrowScratch(
-                                            sequence.layout->staging_bytes));
+  KVTIDE_ASSIGN_OR_RETURN(
+      auto staging, sequence.pool.BorrowScratch(sequence.limits.staging_bytes));
   KVTIDE_RETURN_IF_ERROR(SecureRoom(
       sequence,
       RoomToRefit(sequence.table, budget_bytes, charge, cost.written_bytes)));
@@ -168,7 +169,7 @@ absl::Status Truncate(Sequence& sequence, int64_t tokens) {
   const bool keeps_all = layout.accounting == Accounting::kKeepsAll;
   KVTIDE_ASSIGN_OR_RETURN(
       const auto staging,
-      Prepare(sequence, sequence.limits.budget_bytes, cost,
+      Prepare(sequence, sequence.limits, cost,
               keeps_all ? 0 : LeastBudget(table, table.pins(), tokens),
               "at that length", "raise budget or unpin some tokens"));
 
@@ -195,7 +196,7 @@ absl::Status Pin(Sequence& sequence, int64_t start, int64_t end) {
   cost.Add(table, promotions());
   KVTIDE_ASSIGN_OR_RETURN(
       const auto staging,
-      Prepare(sequence, sequence.limits.budget_bytes, cost,
+      Prepare(sequence, sequence.limits, cost,
               LeastBudget(table, pins, kMaxTokens), "with this pin",
               "raise budget or pin fewer tokens"));
 
@@ -223,7 +224,7 @@ absl::Status Unpin(Sequence& sequence, int64_t start, int64_t end) {
                           }));
   KVTIDE_ASSIGN_OR_RETURN(
       const auto staging,
-      Prepare(sequence, sequence.limits.budget_bytes, cost,
+      Prepare(sequence, sequence.limits, cost,
               keeps_all ? 0 : LeastBudget(table, pins, kMaxTokens),
               "with this pin split", "raise budget or unpin more tokens"));
 
@@ -247,7 +248,7 @@ absl::Status SetLimits(Sequence& sequence, const Limits& limits) {
   }
   KVTIDE_ASSIGN_OR_RETURN(
       const auto staging,
-      Prepare(sequence, limits.budget_bytes, cost,
+      Prepare(sequence, limits, cost,
               lowers ? LeastBudget(table, table.pins(), kMaxTokens) : 0,
               "for the tokens that it must keep",
               "give a larger budget, or unpin or truncate first"));

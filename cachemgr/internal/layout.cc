@@ -224,8 +224,6 @@ void PriceLayers(Layout& layout) {
   }
   layout.fixed_bytes =
       layout.bookkeeping_bytes + sink_bytes + layout.slabs.SlackBytes();
-  layout.staging_bytes = std::clamp<int64_t>(
-      std::bit_floor<uint64_t>(hot_window_bytes), 512 << 10, 8 << 20);
   const eviction::Geometry& geometry = layout.geometry;
   layout.minimum_bytes =
       layout.hard_budget()
@@ -278,6 +276,8 @@ absl::StatusOr<Limits> LimitsOf(const Layout& layout,
                           SizeOrShare("budget", options.budget, options));
   KVTIDE_ASSIGN_OR_RETURN(limits.backing_bytes,
                           BackingLimit(options, limits.budget_bytes));
+  limits.staging_bytes = std::clamp<int64_t>(
+      std::bit_floor<uint64_t>(limits.budget_bytes / 64), 512 << 10, 4 << 20);
   if (limits.budget_bytes >= layout.minimum_bytes) return limits;
   return absl::OutOfRangeError(absl::StrCat(
       "budget is ", FormatBytes(limits.budget_bytes),

@@ -102,9 +102,6 @@ struct Layout {
   std::vector<LayerLayout> layers;
   SlabPlan slabs;
 
-  // Recoded pages wait in scratch of this size until the pages that they
-  // replace have made room. It holds those of a routing while decoding.
-  int64_t staging_bytes = 0;
   // The most that a demotion writes, for each byte that it frees.
   double most_written_for_freed = 0;
   // The memory of an empty cache.
@@ -121,6 +118,9 @@ struct Limits {
 
   int64_t budget_bytes = 0;
   int64_t backing_bytes = 0;
+  // Recoded pages wait in scratch of this size until the pages that they
+  // replace have made room. Each batch of them costs a compaction.
+  int64_t staging_bytes = 0;
 };
 
 // Checks the options, for a pool with extents of the given size.

@@ -32,7 +32,7 @@ class Recoding {
     const bool fetches = window.rung != kHot && exact.Has(id);
     if (staged_bytes_ + After(move).total_bytes() + 5 * kAlignment +
             (fetches ? exact.PageBytes(id.layer) : 0) >
-        sequence_.layout->staging_bytes) {
+        sequence_.limits.staging_bytes) {
       Flush();
     }
     WindowView from = sequence_.View(move);

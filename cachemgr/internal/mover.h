@@ -13,7 +13,7 @@ namespace kvtide::internal {
 
 // Moves windows to other rungs, in a few batches of the back end's, which
 // changes the slots of those after a deleted one. The room must be secured,
-// and `staging` has Layout::staging_bytes.
+// and `staging` has Limits::staging_bytes.
 // Memory stays within the greater of the charges before and after.
 //
 // A promotion whose exact page turns out to be lost is left out, unless its

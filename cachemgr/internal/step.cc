@@ -31,7 +31,7 @@ struct BatchPlan {
 
 absl::Status AddStep(Sequence& sequence, int layer, AttendRequest request,
                      BatchPlan& plan) {
-  if (const int64_t bytes = sequence.layout->staging_bytes;
+  if (const int64_t bytes = sequence.limits.staging_bytes;
       plan.staging.get_deleter().bytes < bytes) {
     KVTIDE_ASSIGN_OR_RETURN(plan.staging, sequence.pool.BorrowScratch(bytes));
   }

@@ -31,7 +31,7 @@ void KeepExactPages(Sequence& sequence, const Incoming& incoming,
   for (const Move& at : stored) {
     const eviction::Window& window = sequence.table.window(at);
     if (layer.rungs[window.rung].hot() || !exact.HasRoom(at.layer)) continue;
-    if ((std::ssize(staged) + 1) * size > sequence.layout->staging_bytes)
+    if ((std::ssize(staged) + 1) * size > sequence.limits.staging_bytes)
       flush();
     const TokenRun run = sequence.table.RunOf(at.layer, window);
     const WindowView to =

@@ -18,7 +18,7 @@ void AddAppends(Sequence& sequence, const Incoming& incoming,
                 std::vector<kernels::Transcoding>& appends);
 
 // After routing: stores the step's new windows, each straight on its rung.
-// `staging` has Layout::staging_bytes.
+// `staging` has Limits::staging_bytes.
 void StoreNewWindows(Sequence& sequence, const Incoming& incoming,
                      std::byte* staging);
 

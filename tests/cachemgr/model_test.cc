@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <list>
 #include <optional>
 #include <string>
@@ -19,9 +20,7 @@
 namespace kvtide {
 namespace {
 
-using absl::StatusCode;
 using test::Call;
-using test::FailsWith;
 using test::Fingerprint;
 using test::IsOk;
 using test::NaiveModel;
@@ -81,7 +80,8 @@ class Branch {
     return {cache_.Fork().value(), model_, usual_budget_,
             static_cast<unsigned>(random_())};
   }
-  const Cache& cache() const { return cache_; }
+  // The most windows that have been warm or cold at once.
+  int64_t compressed() const { return compressed_; }
 
   void PlayOne() {
     const int choice = Between(0, 99);
@@ -110,6 +110,9 @@ class Branch {
       cache_ = std::move(twin);
     }
     model_.Follow(cache_);
+    const CacheStats stats = cache_.stats();
+    compressed_ =
+        std::max(compressed_, stats.warm_windows + stats.cold_windows);
     if (copy_.has_value()) {
       EXPECT_TRUE(cache_.Save().value() == copy_->Save().value());
       // Every state that can be reached can be loaded.
@@ -176,8 +179,7 @@ class Branch {
   void HalfStep(int tokens) {
     const int layer = Between(0, 1);
     if (!Begin(layer, tokens)) return;
-    EXPECT_THAT(cache_.Save().status(),
-                FailsWith(StatusCode::kFailedPrecondition, "half way"));
+    if (Between(0, 9) == 0) cache_ = Loaded(cache_.pool());  // With a warning.
     const Cache bystander = cache_.Fork().value();
     if (Truncate(cache_.stats().whole_tokens)) return;
     EXPECT_TRUE(is_fixed());  // With no room to keep what has slid out.
@@ -215,6 +217,7 @@ class Branch {
   NaiveModel model_;
   int64_t usual_budget_;
   test::Random random_;
+  int64_t compressed_ = 0;
 };
 
 class ModelTest
@@ -223,7 +226,7 @@ class ModelTest
 // KVTIDE_TEST_SEEDS asks for a longer search.
 int Seeds() {
   const char* asked = std::getenv("KVTIDE_TEST_SEEDS");
-  return asked == nullptr ? 4 : std::stoi(asked);
+  return asked == nullptr ? 2 : std::stoi(asked);
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -261,12 +264,12 @@ TEST_P(ModelTest, RandomOperationsAgree) {
     const auto any = [&] {
       return std::next(branches.begin(), random() % branches.size());
     };
-    const CacheStats stats = branches.back().cache().stats();
-    compressed = std::max(compressed, stats.warm_windows + stats.cold_windows);
+    for (const Branch& branch : branches)
+      compressed = std::max(compressed, branch.compressed());
     branches.push_back(any()->Fork());
     while (branches.size() > 2 + random() % 2) branches.erase(any());
   }
-  EXPECT_GT(compressed, 20);
+  EXPECT_GT(compressed, 30);
   branches.clear();
   EXPECT_EQ(pool.held_bytes(), 0);
 }

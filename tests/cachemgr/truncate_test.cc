@@ -94,7 +94,7 @@ TEST(Truncation, AWindowThatLacksItsFirstTokensCanBeCoded) {
   EXPECT_LT(test::RelativeError(keys(*cache.Read(0, 0)), keys(before)), 0.4);
 }
 
-TEST(Truncation, AHalfStepIsSeenCannotBeSavedAndIsUndone) {
+TEST(Truncation, AHalfStepIsNoticedInASnapshotAndCanBeUndone) {
   CacheOptions options = SmallOptions("adaptive", 10'000);
   options.layers[0].sliding_window = 50;
   Cache cache = Reading(options, 300);
@@ -105,8 +105,10 @@ TEST(Truncation, AHalfStepIsSeenCannotBeSavedAndIsUndone) {
       IsOk());
   EXPECT_EQ(cache.stats().tokens_seen, 500);
   EXPECT_EQ(cache.stats().whole_tokens, 300);
-  EXPECT_THAT(cache.Save().status(),
-              FailsWith(StatusCode::kFailedPrecondition, "truncating to 300"));
+  ::testing::internal::CaptureStderr();
+  cache = Cache::Load(cache.Save().value(), cache.pool()).value();
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              ::testing::HasSubstr("500 tokens, and others 300"));
   ASSERT_THAT(cache.Truncate(300), IsOk());
   EXPECT_TRUE(GoOn(cache) == GoOn(expected));
 }

@@ -21,6 +21,10 @@ from manual import PAGES, ROOT, commands, examples
 # tests/package and tests/vllm run these, and test_surface.py reads the last.
 ELSEWHERE = {"install.md", "cpp.md", "extending.md", "vllm.md", "surface.md"}
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+# The commands of those three have tests of their own, and each takes seconds to load torch.
+MARKS = {"gpu.md": NEEDS_GPU} | dict.fromkeys(
+    ["results.md", "commands.md", "calibration.md"], pytest.mark.long
+)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +85,7 @@ def assumed(model):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[NEEDS_GPU] * (page.name == "gpu.md"))
+        pytest.param(page, id=page.name, marks=MARKS.get(page.name, []))
         for page in PAGES
         if page.name not in ELSEWHERE and examples(page)
     ],

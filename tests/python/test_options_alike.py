@@ -27,8 +27,10 @@ def test_names_are_the_same(command):
         assert cpp_fields(struct) == set(getattr(pb, struct).DESCRIPTOR.fields_by_name) == names
     assert cpp_fields("PoolOptions") >= set(POOL_OPTIONS)
     assert list(pb.Stats.DESCRIPTOR.fields_by_name) == list(kvtide.Stats.__annotations__)
-    # A command takes these three from its model or trace.
-    names = CACHE_OPTIONS - {"layers", "max_tokens", "model_id"} | set(POOL_OPTIONS)
+    # A command takes these three from its model or trace, and never truncates a cache.
+    names = CACHE_OPTIONS - {"layers", "max_tokens", "model_id", "rewind_tokens"} | set(
+        POOL_OPTIONS
+    )
     for name in ("generate", "eval", "replay"):
         assert {f"--{n.replace('_', '-')}" for n in names} <= set(flags_in(help_of(name, command)))
 

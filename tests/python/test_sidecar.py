@@ -384,7 +384,7 @@ def test_health_reflection_metrics_status_and_adjudication(serve, tmp_path, comm
     feed(cache, 400)
     cache.park("\x1b[2J", keep=True)
     with pytest.raises(ValueError):
-        cache.truncate(0)
+        cache.set_budget(1)
     stats, metrics = cache.stats(), server.metrics()
     assert metrics['kvtide_bytes{tier="warm"}'] == stats.warm_bytes > 0
     assert metrics['kvtide_moves_total{kind="demotion"}'] == stats.demotions

@@ -167,18 +167,20 @@ def test_sigterm_parks_what_is_live_and_closing_does_not(serve, tmp_path):
         client._connection.call("GetSequence", pb.Handle())
 
 
-def test_a_half_step_is_never_parked_and_is_undone_in_a_rescue(serve, tmp_path):
+def test_a_half_step_is_parked_with_a_warning_and_is_undone_in_a_rescue(serve, tmp_path):
     server = serve("--store", tmp_path)
     cache = server.connect().create(**SHAPE)
     feed(cache, 300)
     shape = [(128, SHAPE[heads], SHAPE["head_dim"]) for heads in ("query_heads", *["kv_heads"] * 2)]
     cache.attend(0, *(np.ones(one, np.float32) for one in shape))
-    with pytest.raises(ValueError, match="half way"):
-        cache.park("name")
+    with pytest.warns(UserWarning, match="half way"):
+        cache.park("name", keep=True)
     assert server.stop() == 0
     server.start()
-    stats = server.connect().resume(cache.rescue_name).stats()
-    assert (stats.tokens_seen, stats.whole_tokens) == (300, 300)
+    client = server.connect()
+    for name, longest in ((cache.rescue_name, 300), ("name", 428)):
+        stats = client.resume(name).stats()
+        assert (stats.tokens_seen, stats.whole_tokens) == (longest, 300)
 
 
 def test_a_fork_and_a_new_budget_are_reserved_in_full(serve):

@@ -1,6 +1,7 @@
 """A cache whose pages are in the sidecar."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -86,6 +87,13 @@ class RemoteCache:
 
     def park(self, name: str, *, note: bytes = b"", keep: bool = False) -> None:
         """Saves it in the server's store. If that succeeds it is released, unless `keep`."""
+        stats = self.stats()
+        if stats.whole_tokens < stats.tokens_seen:
+            warnings.warn(
+                f"parking a step that has stopped half way: some layers have {stats.tokens_seen} "
+                f"tokens, and others {stats.whole_tokens}; truncating to whole_tokens undoes it",
+                stacklevel=2,
+            )
         self._call("Park", pb.ParkRequest(handle=self._handle, name=name, note=note, keep=keep))
         if not keep:
             self._abandon.detach()

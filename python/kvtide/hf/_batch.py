@@ -151,7 +151,7 @@ class Batch:
             raise ValueError("only a single row with no padding can be saved")
 
     def replace(self, cache: AnyCache) -> None:
-        # An earlier release may have saved a step that stopped half way.
+        # It may have been saved within a step.
         stats = cache.stats()
         if stats.whole_tokens < stats.tokens_seen:
             cache.truncate(stats.whole_tokens)
