@@ -66,7 +66,7 @@ struct Cost {
 // The last part of an edit that can fail. `least_bytes` is what LeastBudget
 // gives for it; the texts are for OverBudget. Gives the staging buffer.
 absl::StatusOr<PoolState::Scratch> Prepare(
-    Sequence& sequence, int64_t budget_bytes, const Cost& cost,
+    Sequence& sequence, const Limits& limits, const Cost& cost,
     int64_t least_bytes, absl::string_view what, absl::string_view remedy) {
   const int64_t budget_bytes = limits.budget_bytes;
   const int64_t charge = sequence.table.charged_bytes() + cost.growth_bytes;

@@ -19,7 +19,7 @@ expected = cache.fork().attend(0, *step)
 if busy:
     long = np.tile(rows, (6, 1, 1))
     out = np.zeros_like(long)
-    prompt = threading.Thread(target=cache.fork().attend, args=(0, *[long] * 3), kwargs={"out": out})
+    prompt = threading.Thread(target=lambda: cache.fork().attend(0, long, long, long, out=out))
     prompt.start()
     while not out[0].any():
         time.sleep(0.001)
