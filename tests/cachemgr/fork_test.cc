@@ -1,5 +1,6 @@
 // Forks share pages, and nothing but the pool's memory shows it.
 
+#include <deque>
 #include <string>
 #include <vector>
 
@@ -47,7 +48,7 @@ TEST(Forks, HoldOnlyTheirOpenPagesUntilTheyDiverge) {
   const Pool pool = NewPool({.extent_bytes = kExtentBytes});
   const Cache parent = Filled(pool, 700, 1000);
   const int64_t alone = pool.held_bytes();
-  std::vector<Cache> forks;
+  std::deque<Cache> forks;
   for (int i = 0; i < 16; ++i) forks.push_back(parent.Fork().value());
   // Two layers of two heads, each with a hot window; and what the last fork
   // reserved to spare, which is a slab for each size of block.

@@ -136,7 +136,7 @@ class Branch {
 
   // Gives `call(cache)`, which must change nothing if it fails.
   template <typename Work>
-  absl::Status Try(Work call) {
+  absl::Status Try(const Work& call) {
     const std::string before = Fingerprint(cache_);
     absl::Status status = call(cache_);
     if (copy_.has_value()) {

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "tests/support/rig.h"
 #include "tests/support/rows.h"
@@ -101,7 +102,7 @@ void NaiveModel::Attend(int layer, const Call& call, const Cache& cache) {
             output, &expected[(t * shape.query_heads + q) * output.size()]);
         auto weight = weights.begin();
         for (auto& [first, window] : heads_[{layer, h}]) {
-          for (int i = 0; i < window.tokens; ++i) *window.score += *weight++;
+          for (int i = 0; i < window.tokens; ++i) window.score += *weight++;
         }
       }
     }
@@ -115,7 +116,7 @@ void NaiveModel::Attend(int layer, const Call& call, const Cache& cache) {
   EXPECT_LT(std::exchange(recalls_, cache.stats().recalls),
             cache.stats().recalls);
   for (int h = 0; h < shape.kv_heads; ++h) {
-    for (auto& [first, window] : heads_[{layer, h}]) window.score.reset();
+    for (auto& [first, window] : heads_[{layer, h}]) window.score = NAN;
   }
 }
 
@@ -211,8 +212,8 @@ void NaiveModel::FollowWindow(int layer, Window& window, const TierSpan& span) {
   window.recalls = span.recalls;
   Recode(layer, span.start, window, span.key_type, span.value_type,
          has_slots_ && !pinned);
-  window.score = window.score.value_or(span.score);
-  const double score = span.start < sinks_ ? 0 : *window.score;
+  if (std::isnan(window.score)) window.score = span.score;
+  const double score = span.start < sinks_ ? 0 : window.score;
   EXPECT_NEAR(span.score, score, 0.01 * score + 1e-4);
 }
 

@@ -60,7 +60,7 @@ class NaiveModel {
     int tokens = 0;
     Side keys;
     Side values;
-    std::optional<double> score = 0;  // Unset to take the cache's.
+    double score = 0;  // NaN to take the cache's.
     int64_t recalls = 0;
   };
 

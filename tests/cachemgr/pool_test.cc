@@ -124,8 +124,8 @@ TEST(Pool, RunningOutOfExtentsChangesNothingAndMoreCanBeAdded) {
   EXPECT_THAT(call.On(cache, 0),
               FailsWith(StatusCode::kResourceExhausted, "add extents"));
   // A fork needs pages of its own for the windows being filled.
-  std::vector<absl::StatusOr<Cache>> forks;
-  for (int i = 0; i < 3; ++i) forks.push_back(cache.Fork());
+  std::vector<absl::StatusOr<Cache>> forks(3);
+  for (absl::StatusOr<Cache>& fork : forks) fork = cache.Fork();
   EXPECT_THAT(forks.back().status(),
               FailsWith(StatusCode::kResourceExhausted, "add extents"));
   forks.clear();

@@ -157,7 +157,9 @@ absl::Status Rig::Attend(std::span<const kernels::HeadJob> jobs,
   backend_->Attend(mirrored);
   for (size_t i = 0; i < jobs.size(); ++i) {
     queues[i]->Await();
-    *jobs[i].report = queues[i]->Take().value().heads.front();
+    const auto report = queues[i]->Take();
+    if (!report.has_value()) std::abort();
+    *jobs[i].report = report->heads.front();
   }
   return mirror.CopyBack();
 }

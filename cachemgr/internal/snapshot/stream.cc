@@ -107,7 +107,7 @@ absl::Status SnapshotReader::Read(
   }
   reader(reader.version_);
   if (!reader.ok()) return CorruptSnapshot("it is cut short");
-  const absl::Status status =
+  absl::Status status =
       reader.version_ >= 1 && reader.version_ <= kSnapshotVersion
           ? body(reader)
           : absl::UnimplementedError(
