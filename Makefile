@@ -149,7 +149,8 @@ build: $(VENV)/.dev
 build-sanitize: $(VENV)/.dev
 	$(CONFIGURE) -B build/sanitize -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
-	cmake --build build/sanitize -j $(JOBS)
+	cmake --build build/sanitize -j $(JOBS) --target kvtide_tests kvtide_replay_tests \
+	  kvtide_cuda_tests kvtide_cuda_check trace_fuzzer contract_fuzzer
 
 build-races: $(VENV)/.dev
 	$(CONFIGURE) -B build/races -DKVTIDE_CUDA=OFF \

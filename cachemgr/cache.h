@@ -86,7 +86,7 @@ class Cache {
 
   // Changes the budget, which is written as in CacheOptions. A lower one holds
   // when this returns, and the pool has the rest back. A backing store's
-  // default limit follows the budget up, and not down.
+  // default limit follows the budget up; lowering sets it at what it was.
   absl::Status SetBudget(const std::string& budget);
 
   // A cache in the same pool that behaves as a copy would, with a budget of its

@@ -67,3 +67,16 @@ function(precompile_all)
   precompile(TARGETS kvtide_test_rig HEADERS ${common})
 endfunction()
 cmake_language(DEFER CALL precompile_all)
+
+# A sanitizer instruments every template once for each file that uses it, so its builds compile
+# these targets a few files at a time. The release build keeps one command a file, for clang-tidy.
+function(lighten_sanitized)
+  foreach(target kvtide_cachemgr kvtide_contract kvtide_replay kvtide-server)
+    if(TARGET ${target})
+      set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 20)
+    endif()
+  endforeach()
+endfunction()
+if(KVTIDE_SANITIZE OR CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  cmake_language(DEFER CALL lighten_sanitized)
+endif()

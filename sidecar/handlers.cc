@@ -243,9 +243,7 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
                           Cache::Load(snapshot, session->pool(), expected,
                                       components_.registry.options().backing));
   // An earlier release rescued a sequence just as its client had left it.
-  if (in.name().starts_with(kRescuePrefix)) {
-    KVTIDE_RETURN_IF_ERROR(UndoHalfStep(cache));
-  }
+  if (in.name().starts_with(kRescuePrefix)) UndoHalfStep(cache);
   out.set_note(std::move(header.note));
   return Admit(
       *session, cache, [&] { return std::move(cache); },

@@ -183,8 +183,8 @@ bool Registry::Rescue(Session& session, bool last_try) {
     // A store that is down costs one timeout, and not one for each sequence.
     absl::Status parked =
         absl::IsUnavailable(status) ? status : absl::OkStatus();
-    if (parks && parked.ok()) parked = UndoHalfStep(sequence->cache);
     if (parks && parked.ok()) {
+      UndoHalfStep(sequence->cache);
       const absl::StatusOr<std::string> snapshot = sequence->cache.Save();
       parked = snapshot.ok() ? snapshots_.Put(session.tenant(),
                                               sequence->rescue_name, *snapshot)

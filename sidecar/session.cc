@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "sidecar/log.h"
 
 namespace kvtide::server {
 
@@ -12,11 +13,11 @@ absl::Status NoSuchSequence(uint64_t id) {
                                           "; it may be parked or released"));
 }
 
-absl::Status UndoHalfStep(Cache& cache) {
+void UndoHalfStep(Cache& cache) {
   const CacheStats stats = cache.stats();
-  return stats.whole_tokens == stats.tokens_seen
-             ? absl::OkStatus()
-             : cache.Truncate(stats.whole_tokens);
+  if (stats.whole_tokens == stats.tokens_seen) return;
+  const absl::Status status = cache.Truncate(stats.whole_tokens);
+  if (!status.ok()) Log("cannot undo a half step: ", status.message());
 }
 
 Sequence::Sequence(uint64_t id, std::string rescue_name,

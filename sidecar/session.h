@@ -108,7 +108,8 @@ class Session : public std::enable_shared_from_this<Session> {
 absl::Status NoSuchSequence(uint64_t id);
 
 // Evens out the layers of a cache whose client stopped between two of them.
-absl::Status UndoHalfStep(Cache& cache);
+// If it cannot, that is logged, and the cache stays as it is.
+void UndoHalfStep(Cache& cache);
 
 }  // namespace kvtide::server
 

@@ -34,8 +34,6 @@ add_executable(kvtide_tests
   kernels/attention_test.cc
   kernels/format_test.cc)
 target_link_libraries(kvtide_tests PRIVATE kvtide_test_support kvtide_eviction kvtide_kernels)
-# The naive model takes most of its time.
-set_source_files_properties(cachemgr/naive_model.cc PROPERTIES COMPILE_OPTIONS -O2)
 foreach(suite Isas Policies)
   add_test(NAME ${suite} COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=${suite}/*)
 endforeach()

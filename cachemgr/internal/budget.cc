@@ -19,8 +19,10 @@ int64_t RecentWindowsAt(const Layout& layout, int64_t tokens) {
 }
 
 // For a policy that keeps every window: the most that the cache is charged on
-// the way to every layer having at least `tokens`.
-int64_t ChargeKeepingAll(const PageTable& table, Pins pins, int64_t tokens) {
+// the way to every layer having at least `tokens`, if sliding layers also keep
+// what they have of the first `undo_windows`.
+int64_t ChargeKeepingAll(const PageTable& table, Pins pins, int64_t tokens,
+                         int32_t undo_windows = 0) {
   const Layout& layout = table.layout();
   int64_t charge = layout.fixed_bytes + PinBytes(pins);
   for (int l = 0; l < std::ssize(layout.layers); ++l) {
@@ -28,12 +30,18 @@ int64_t ChargeKeepingAll(const PageTable& table, Pins pins, int64_t tokens) {
     const int64_t coded = layer.rung_bytes.back();
     const int64_t hot = std::max(layer.rung_bytes[kHot], coded);
     const auto charge_at = [&](int64_t length) {
-      const int32_t first = FirstReachable(table, l, length);
-      const int32_t end = layout.geometry.Windows(length);
-      const int32_t recent = std::clamp(layout.new_policy->FirstRecent(length),
-                                        first, std::max(first, end));
-      const int64_t pinned = CountPinned(pins, {first, recent});
-      return (recent - first - pinned) * coded + (end - recent + pinned) * hot;
+      const auto charge_of = [&](int32_t first, int32_t end) {
+        end = std::max(first, end);
+        const int32_t recent =
+            std::clamp(layout.new_policy->FirstRecent(length), first, end);
+        const int64_t pinned = CountPinned(pins, {first, recent});
+        return (recent - first - pinned) * coded +
+               (end - recent + pinned) * hot;
+      };
+      const int32_t reachable = FirstReachable(table, l, length);
+      return charge_of(table.layers()[l].slid_windows,
+                       std::min(undo_windows, reachable)) +
+             charge_of(reachable, layout.geometry.Windows(length));
     };
     const int64_t now = table.layers()[l].tokens;
     charge += layer.kv_heads *
@@ -42,19 +50,13 @@ int64_t ChargeKeepingAll(const PageTable& table, Pins pins, int64_t tokens) {
   return charge;
 }
 
-// And the most that sliding layers add to that, by keeping windows for an undo.
-int64_t ChargeForUndo(const PageTable& table, int64_t tokens) {
-  const Layout& layout = table.layout();
-  const int32_t whole = layout.geometry.Windows(table.FewestTokens());
-  int64_t charge = 0;
-  for (int l = 0; l < std::ssize(layout.layers); ++l) {
-    const LayerTable& layer = table.layers()[l];
-    const int32_t end = std::min(
-        whole, FirstReachable(table, l, std::max(layer.tokens, tokens)));
-    charge += std::max(0, end - layer.slid_windows) *
-              layout.layers[l].DearestWindows();
-  }
-  return charge;
+// Whether `layer` is the only one that is so short, so that growing it ends a
+// step.
+bool EndsAStep(const PageTable& table, int layer) {
+  const int64_t tokens = table.layers()[layer].tokens;
+  return std::ranges::count_if(table.layers(), [&](const LayerTable& other) {
+           return other.tokens <= tokens;
+         }) == 1;
 }
 
 // For a policy that makes room: the charge of all that it may not move. Pinned
@@ -118,7 +120,7 @@ int64_t WrittenToFree(const Layout& layout, int64_t shortfall_bytes) {
   const auto freed = static_cast<double>(shortfall_bytes + 2 * window);
   const double ratio = layout.most_written_for_freed;
   return std::llround(freed *
-                      (layout.options.backing.empty() ? ratio : 2 * ratio + 1));
+                      (layout.options.backing.empty() ? ratio : 3 * ratio + 1));
 }
 
 // With no hard budget: the most that routing can write in a layer, if every
@@ -149,14 +151,16 @@ absl::StatusOr<StepBudget> BudgetKeepingAll(const PageTable& table,
   const int64_t charge = ChargeKeepingAll(table, table.pins(), tokens);
   if (charge > budget_bytes)
     return CannotKeepAll(layout, budget_bytes, tokens, charge);
-  const int64_t with_undo = charge + ChargeForUndo(table, tokens);
+  const int64_t with_undo =
+      ChargeKeepingAll(table, table.pins(), tokens,
+                       layout.geometry.Windows(table.FewestTokens()));
   const int64_t aged =
       layout.new_policy->FirstRecent(tokens) -
       layout.new_policy->FirstRecent(table.layers()[layer].tokens);
   return StepBudget{
       .room = {std::min(with_undo, budget_bytes),
                new_bytes + aged * layout.layers[layer].DearestWindows()},
-      .can_keep_undo = with_undo <= budget_bytes};
+      .keeps_undo = with_undo <= budget_bytes};
 }
 
 }  // namespace
@@ -184,6 +188,7 @@ absl::StatusOr<StepBudget> BudgetStep(const PageTable& table,
       step = BudgetKeepingAll(table, budget_bytes, layer, tokens, new_bytes);
       if (!step.ok()) return step;
   }
+  step->keeps_undo = step->keeps_undo && !EndsAStep(table, layer);
   if (table.layers()[layer].tokens < layout.geometry.sink_tokens) {
     step->room.written_bytes += layout.fixed_bytes;
   }

@@ -22,8 +22,9 @@ struct Room {
 
 struct StepBudget {
   Room room;
-  // Whether sliding layers have room to keep what undoing the step would need.
-  bool can_keep_undo = true;
+  // Whether sliding layers are to keep what undoing the step would need: it has
+  // other layers to come, and there is room.
+  bool keeps_undo = true;
 };
 
 // For growing `layer` to `tokens`; an error if that cannot fit the budget.

@@ -15,14 +15,13 @@ int32_t FirstReachable(const PageTable& table, int layer, int64_t tokens) {
 std::vector<eviction::Move> Slide(PageTable& table, int layer, bool keep_undo) {
   const Layout& layout = table.layout();
   const int64_t whole = table.FewestTokens();
-  const bool all = !keep_undo || table.layers()[layer].tokens == whole;
+  const bool all = !keep_undo;
   std::vector<eviction::Move> moves;
   for (int l = all ? 0 : layer;
        l < (all ? std::ssize(layout.layers) : layer + 1); ++l) {
     if (layout.layers[l].spec.sliding_window == 0) continue;
     const int64_t tokens = table.layers()[l].tokens;
-    const int32_t first =
-        keep_undo && tokens > whole ? layout.geometry.Windows(whole) : 0;
+    const int32_t first = keep_undo ? layout.geometry.Windows(whole) : 0;
     const int32_t end = FirstReachable(table, l, tokens);
     if (end <= table.layers()[l].slid_windows) continue;
     if (first <= table.layers()[l].slid_windows) table.NoteSlid(l, end);

@@ -17,8 +17,9 @@ namespace kvtide::internal {
 int32_t FirstReachable(const PageTable& table, int layer, int64_t tokens);
 
 // Notes, and gives the moves for, the windows to drop now that `layer` has
-// grown. With `keep_undo`, those that the shortest layer's next query would see
-// stay until every layer has caught up, so that a half step can be undone.
+// grown. With `keep_undo`, it keeps those that it had when it was as short as
+// the shortest layer, so that a half step can be undone. Without, no layer
+// does.
 std::vector<eviction::Move> Slide(PageTable& table, int layer, bool keep_undo);
 
 // Fails if a sliding layer has dropped tokens that the query at `tokens` sees.

@@ -76,8 +76,7 @@ void Observe(const StepPlan& step) {
 void MakeRoom(const StepPlan& step, std::byte* staging) {
   Sequence& sequence = *step.sequence;
   const int layer = step.incoming.layer;
-  ApplyMoves(sequence, Slide(sequence.table, layer, step.can_keep_undo),
-             staging);
+  ApplyMoves(sequence, Slide(sequence.table, layer, step.keeps_undo), staging);
   const eviction::Step grown = {
       layer, step.incoming.position, step.incoming.end(),
       Shortfall(sequence.table, sequence.limits.budget_bytes, layer)};

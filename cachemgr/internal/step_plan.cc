@@ -58,7 +58,7 @@ absl::StatusOr<StepPlan> PlanStep(Sequence& sequence, int layer,
       CheckValues(*sequence.layout, layer, request, sequence.backend()));
   KVTIDE_RETURN_IF_ERROR(SecureRoom(sequence, budget.room));
 
-  StepPlan plan = {&sequence, incoming, budget.can_keep_undo};
+  StepPlan plan = {&sequence, incoming, budget.keeps_undo};
   AddJobs(request, plan);
   sequence.reports->Expect(layer, sequence.arrangement, plan.jobs);
   return plan;

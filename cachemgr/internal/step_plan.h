@@ -17,7 +17,7 @@ namespace kvtide::internal {
 struct StepPlan {
   Sequence* sequence = nullptr;
   Incoming incoming;
-  bool can_keep_undo = true;           // See StepBudget.
+  bool keeps_undo = true;              // See StepBudget.
   std::vector<HeadWindows> windows;    // By KV head.
   std::vector<kernels::HeadJob> jobs;  // The same.
   // What the jobs found, if a recall has had to wait for that.

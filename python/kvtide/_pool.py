@@ -61,6 +61,7 @@ class Pool:
         A request is `(cache, q, k, v)` or `(cache, q, k, v, out)`, and may have any number of
         tokens. One that fails leaves its cache as it was, and the others still run. The first
         failure is then raised; with `return_exceptions`, each takes the place of its output.
+        An argument that is no array of three axes and a known type is raised before any runs.
         """
         batch = [self._request(layer, request) for request in requests]
         outputs = [request[-1] for request in batch]

@@ -127,6 +127,26 @@ TEST(Truncation, ASlidingLayerRefusesToGoBackToWhatItHasDropped) {
   EXPECT_THAT(cache.Truncate(0), IsOk());
 }
 
+TEST(Truncation, ALayerThatRanFarAheadCannotGoBackToWhatItDropped) {
+  for (const char* policy : {"adaptive", "fixed"}) {
+    CacheOptions options = SmallOptions(policy, 10'000);
+    options.layers[0].sliding_window = options.layers[1].sliding_window = 64;
+    Cache cache = Reading(options, 100);
+    test::Random random(1);
+    const auto grow = [&](int layer, int tokens) {
+      return Call::Gaussian(cache.options().layers[layer], tokens, random)
+          .On(cache, layer);
+    };
+    ASSERT_THAT(grow(0, 900), IsOk());
+    ASSERT_THAT(grow(1, 400), IsOk());
+    EXPECT_THAT(cache.Truncate(500),
+                FailsWith(StatusCode::kOutOfRange, "layer 0"));
+    ASSERT_THAT(grow(1, 2000), IsOk());  // It overtakes.
+    EXPECT_LE(cache.stats().hot_windows + cache.stats().warm_windows,
+              2 * 2 * 4);
+  }
+}
+
 TEST(Truncation, IsRefusedIfPinsWouldComeAgainThatCannotFit) {
   Cache cache = NewCache(SmallOptions("recent", 128));
   test::Random random(1);

@@ -112,8 +112,7 @@ class TideCache(transformers.Cache):
 
     def unpin(self, start: int, end: int) -> None:
         """Lets the policy move every window that those positions touch again."""
-        for cache in self.sequences:
-            cache.unpin(start, end)
+        self._batch.in_every_row(lambda row: row.cache.unpin(start, end))
 
     def set_budget(self, budget: str | int) -> None:
         """Changes the budget of every row. A lower one holds when this returns."""
