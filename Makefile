@@ -20,14 +20,17 @@ CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_TESTS=ON
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
 GGML ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide/ggml-$(firstword $(shell cksum bench/ggml/requirements.txt))
-DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done $(GGML)/source
+DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done $(GGML)/source chromium
+# The manager's tests that run under ThreadSanitizer. It is slow, so test-long has the other policies.
+RACES := Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed*:Policies/ModelTest.*/qevict0
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-package \
-  test-long test-fresh test-vllm fuzz lint format bench install build build-sanitize build-races clean
+  test-long test-fresh test-vllm fuzz lint format bench install build build-sanitize build-races \
+  chromium clean
 .NOTPARALLEL:
 
 demo: install
@@ -47,7 +50,7 @@ test-cpp: build
 	$(CTEST) build/release -LE cuda -E Long
 
 test-sanitize: build-sanitize
-	$(CTEST) build/sanitize -LE cuda -E Long
+	KVTIDE_TEST_SEEDS=1 $(CTEST) build/sanitize -LE cuda -E Long
 
 # Where there is an nvcc, building has compiled the kernels and refused any register spill. The
 # emulator needs none. The manager's suite is too slow on it to be sanitized as well.
@@ -56,15 +59,15 @@ test-cuda: build build-sanitize
 	$(CTEST) build/sanitize -R 'EmulatedKernels|Emulator'
 
 # What is slow and seldom fails: run it after a change to the manager or to the commands.
-test-long: build install
+test-long: build build-races install
 	$(CTEST) build/release -R Long
+	TSAN_OPTIONS=halt_on_error=1 build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*'
 	$(PARALLEL_PYTEST) -m long
 
 test-gpu:
 	scripts/test-gpu
 
-test-python: install $(VENV)/.dev $(VENV)/oldest/.done
-	@scripts/install-system chromium || echo "With no Chromium, the page's tests will be skipped"
+test-python: install $(VENV)/.dev $(VENV)/oldest/.done chromium
 	PYTHONPATH=$(abspath $(VENV))/oldest $(PARALLEL_PYTEST) tests/python/test_hf*.py
 	$(PARALLEL_PYTEST) -m 'not long'
 
@@ -75,7 +78,7 @@ test-python: install $(VENV)/.dev $(VENV)/oldest/.done
 test-races: build-races install
 	seq 0 $$(($(JOBS) - 1)) | TSAN_OPTIONS=halt_on_error=1 GTEST_TOTAL_SHARDS=$(JOBS) \
 	  xargs -P $(JOBS) -I % env GTEST_SHARD_INDEX=% \
-	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*:Pool.*:BackingFaults.OneCache*'
+	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='$(RACES)'
 	KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
 	  $(PARALLEL_PYTEST) tests/python/test_sidecar*.py
@@ -112,11 +115,11 @@ lint: build install $(GGML)/source
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --quiet .
-	$(BIN)/mypy
 	mkdir -p build/tidy
 	sed 's/ -Winvalid-pch -include [^ ]*//' build/release/compile_commands.json \
 	  > build/tidy/compile_commands.json
-	printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/tidy --quiet
+	{ echo $(BIN)/mypy; printf '$(BIN)/clang-tidy -p build/tidy --quiet %s\n' $(TIDY_FILES); } | \
+	  xargs -P $(JOBS) -L 1 env
 
 format: $(VENV)/.dev
 	clang-format -i $(CXX_FILES)
@@ -170,6 +173,9 @@ $(VENV)/.dev: $(VENV)/.tools
 	@$(PIP) pytest pytest-xdist 'clang-tidy~=22.1.8' 'ruff~=0.17.8' 'mypy~=2.5.0' \
 	  grpcio-health-checking grpcio-reflection gguf
 	@touch $@
+
+chromium:
+	@scripts/install-system chromium || echo "With no Chromium, the page's tests will be skipped"
 
 $(VENV)/.torch: $(VENV)/.tools
 	@echo "Installing torch into $(VENV)"

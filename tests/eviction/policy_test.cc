@@ -47,7 +47,7 @@ class Table {
     const LayerState layer = {tokens_, {heads_.begin(), heads_.end()}, kBytes};
     int64_t freed = 0;
     for (const Move& move :
-         policy_->Route({&layer, 1}, {0, 0, tokens_, shortfall})) {
+         policy_->Route({&layer, 1}, {0, tokens_ - 1, tokens_, shortfall})) {
       Rung& rung = heads_[move.head][move.slot].rung;
       freed += kBytes[rung] - (move.rung == kCold ? 0 : kBytes[move.rung]);
       rung = move.rung;
