@@ -2,10 +2,13 @@ add_library(kvtide_cachemgr STATIC
   buffer.cc
   cache.cc
   internal/backends.cc
+  internal/backing/device_recall.cc
   internal/backing/exact_pages.cc
+  internal/backing/head_recaller.cc
   internal/backing/medium.cc
-  internal/backing/recall.cc
   internal/backing/store.cc
+  internal/backing/transfers.cc
+  internal/backing/window_index.cc
   internal/budget.cc
   internal/checks.cc
   internal/edits.cc

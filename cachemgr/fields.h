@@ -62,7 +62,8 @@ template <>
 inline constexpr auto kFields<HeadWeights> =
     std::tuple{std::pair("keys", &HeadWeights::keys),
                std::pair("values", &HeadWeights::values),
-               std::pair("deletion", &HeadWeights::deletion)};
+               std::pair("deletion", &HeadWeights::deletion),
+               std::pair("lookup", &HeadWeights::lookup)};
 
 template <>
 inline constexpr auto kFields<CacheStats> = std::tuple{
@@ -86,7 +87,10 @@ inline constexpr auto kFields<CacheStats> = std::tuple{
     std::pair("recalls", &CacheStats::recalls),
     std::pair("backing_read_bytes", &CacheStats::backing_read_bytes),
     std::pair("backing_faults", &CacheStats::backing_faults),
-    std::pair("whole_tokens", &CacheStats::whole_tokens)};
+    std::pair("whole_tokens", &CacheStats::whole_tokens),
+    std::pair("indexed_windows", &CacheStats::indexed_windows),
+    std::pair("index_bytes", &CacheStats::index_bytes),
+    std::pair("index_limit_bytes", &CacheStats::index_limit_bytes)};
 
 // Calls `visit(name, pointer to member)` for each field, in order.
 template <typename Struct, typename Visit>

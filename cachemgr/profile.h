@@ -1,4 +1,4 @@
-// What `kvtide calibrate` has measured of one model.
+// What `kvtide probe` or `kvtide calibrate` has measured of one model.
 
 #ifndef KVTIDE_CACHEMGR_PROFILE_H_
 #define KVTIDE_CACHEMGR_PROFILE_H_
@@ -16,6 +16,9 @@ struct HeadWeights {
   float keys = 1;
   float values = 1;
   float deletion = 1;
+  // No multiplier, but how sharply the head looks things up when it is asked a
+  // question; see docs/design.md. From 0, which is unknown, to 1e6.
+  float lookup = 0;
 };
 
 struct LayerProfile {

@@ -41,6 +41,12 @@ struct CacheStats {
   // By the layer that has seen the fewest. If it is below tokens_seen between
   // steps, one has stopped half way, and truncating to this undoes it.
   int64_t whole_tokens = 0;
+  // The warm windows that are only in the backing store, and the memory of the
+  // index that finds them, which is outside the budget. It reaches its limit
+  // when the store does.
+  int64_t indexed_windows = 0;
+  int64_t index_bytes = 0;
+  int64_t index_limit_bytes = 0;
 };
 
 // The positions [start, end) of one KV head: its sinks, a living window, or a
@@ -49,7 +55,9 @@ struct TierSpan {
   int64_t start = 0;
   int64_t end = 0;
   Tier tier = Tier::kHot;
-  std::string key_type;  // Format names; empty if cold.
+  // Format names; empty if cold. A window in a backing store's index has "mean"
+  // values, and no score or bytes.
+  std::string key_type;
   std::string value_type;
   // The attention that a living window has drawn, summed over the queries so
   // far and the query heads of its group.

@@ -4,7 +4,9 @@
 // Noise in a token reaches the output in proportion to the square of its
 // attention weight, and so does its loss. A window's weight is therefore a
 // forecast of its sum of p^2, from its own past and from what its head does
-// with windows of that age.
+// with windows of that age. Nothing foretells which window a question will
+// want, but the heads that will want one can be known, so all their windows
+// weigh more.
 //
 // A routing prices only so many windows for each that it must make room for:
 // the youngest of every head, and a share of the others, which take turns. So
@@ -13,6 +15,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -33,8 +36,7 @@ constexpr double kHabitShare = 0.1;
 constexpr double kFewestPairs = 64;
 // Windows that nobody has looked at still lose bits before they are deleted.
 constexpr double kLeastWeight = 1e-30;
-// A window that would be recalled at step after step goes hot before any other.
-constexpr int kSteadyDemand = 16;
+// A window in steady demand goes hot before any other.
 constexpr double kSteadyWeight = 1e12;
 constexpr int kAges = 16;
 
@@ -48,11 +50,23 @@ constexpr int64_t kWholeList = int64_t{1} << 32;
 // The golden ratio of that spreads the heads' turns evenly over the ages.
 constexpr int64_t kHeadOffset = 0x9e3779b9;
 
+// The queries that have windows far enough behind them to look up.
+constexpr int kFirstLookupWindow = 9;
+// How much look-ups count beside the forecast from prose, and the probe's part
+// in them.
+constexpr double kLookupWeight = 0.3;
+constexpr double kProbeShare = 0.85;
+
+// Bucket 0 of the ages is never observed, so these begin with bucket 1.
+using ByAge = std::array<double, kAges - 1>;
+
 struct HeadHistory {
-  std::array<double, kAges> square{};
-  std::array<double, kAges> pairs{};
+  ByAge square{};
+  ByAge pairs{};
   double query_energy = 0;
   int64_t queries = 0;
+  double lookup_fourth = 0;
+  double probed_lookup = 0;
 };
 
 struct LayerHistory {
@@ -61,17 +75,50 @@ struct LayerHistory {
   int64_t filled_windows = 0;
 };
 
-// The mean sum of p^2 for one (query, window) pair, by log2 of the age. Bucket
-// 0 is never observed, so it borrows from bucket 1.
+// The mean sum of p^2 for one (query, window) pair, by log2 of the age.
 std::array<double, kAges> Habits(const HeadHistory& head) {
   std::array<double, kAges> habits{};
-  habits[0] = habits[1] = head.square[1] / std::max(1.0, head.pairs[1]);
+  habits[0] = habits[1] = head.square[0] / std::max(1.0, head.pairs[0]);
   for (int age = 2; age < kAges; ++age) {
-    habits[age] = head.pairs[age] < kFewestPairs
+    habits[age] = head.pairs[age - 1] < kFewestPairs
                       ? habits[age - 1]
-                      : head.square[age] / head.pairs[age];
+                      : head.square[age - 1] / head.pairs[age - 1];
   }
   return habits;
+}
+
+double FourthRoot(double x) { return std::sqrt(std::sqrt(x)); }
+
+// What a head will give to distant windows, once a question wakes it. The
+// fourth power lets rare, sharp look-ups count, which a mean would hide.
+double Lookup(const HeadHistory& head, const Geometry& geometry) {
+  const auto queries = static_cast<double>(
+      std::max<int64_t>(1, head.queries - geometry.Start(kFirstLookupWindow)));
+  const double learnt = FourthRoot(head.lookup_fourth / queries);
+  return head.probed_lookup > 0
+             ? std::lerp(learnt, head.probed_lookup, kProbeShare)
+             : learnt;
+}
+
+double DeletionError(const LayerState& layer, bool backed) {
+  if (!backed) return kDeletionError;
+  return layer.indexed ? kIndexedError : kBackedDeletionError;
+}
+
+std::array<float, kDeleted + 1> Errors(double logit_variance,
+                                       const ErrorWeights& scales,
+                                       double deletion) {
+  std::array<float, kDeleted + 1> errors{};
+  double keys = 0;
+  for (int rung = 1; rung < kDeleted; ++rung) {
+    const RungWidths& widths = kLadder[rung];
+    if (widths.keys.error != kLadder[rung - 1].keys.error)
+      keys = KeyError(logit_variance, widths.keys);
+    errors[rung] = static_cast<float>(scales.keys * keys +
+                                      scales.values * widths.values.error);
+  }
+  errors[kDeleted] = static_cast<float>(scales.deletion * deletion);
+  return errors;
 }
 
 // The share of all windows that a routing prices, out of kWholeList.
@@ -94,6 +141,10 @@ class Adaptive final : public Policy {
         layers_(options.layers.size()) {
     for (size_t l = 0; l < layers_.size(); ++l) {
       layers_[l].heads.resize(options.layers[l].kv_heads);
+      if (options.lookups.empty()) continue;
+      for (size_t h = 0; h < layers_[l].heads.size(); ++h) {
+        layers_[l].heads[h].probed_lookup = options.lookups[l][h];
+      }
     }
   }
 
@@ -120,9 +171,11 @@ class Adaptive final : public Policy {
     HeadHistory& history = layers_[layer].heads[head];
     history.query_energy += evidence.query_energy;
     history.queries += evidence.queries;
-    for (int age = 0; age < std::ssize(evidence.square_by_age); ++age) {
-      history.square[std::min(age, kAges - 1)] += evidence.square_by_age[age];
-      history.pairs[std::min(age, kAges - 1)] += evidence.pairs_by_age[age];
+    history.lookup_fourth += evidence.lookup_fourth;
+    for (int age = 1; age < std::ssize(evidence.square_by_age); ++age) {
+      const int bucket = std::min(age, kAges - 1) - 1;
+      history.square[bucket] += evidence.square_by_age[age];
+      history.pairs[bucket] += evidence.pairs_by_age[age];
     }
   }
 
@@ -138,13 +191,19 @@ class Adaptive final : public Policy {
   }
 
   void VisitState(VisitCount count, VisitSum sum) override {
+    const auto by_age = [&](absl::string_view name, ByAge& sums) {
+      double unobserved = 0;
+      sum(name, unobserved);
+      for (double& bucket : sums) sum(name, bucket);
+    };
     count("next_turn", next_turn_);
     for (LayerHistory& layer : layers_) {
       sum("value_energy", layer.value_energy);
       count("filled_windows", layer.filled_windows);
       for (HeadHistory& head : layer.heads) {
-        for (double& square : head.square) sum("square_by_age", square);
-        for (double& pairs : head.pairs) sum("pairs_by_age", pairs);
+        by_age("square_by_age", head.square);
+        by_age("pairs_by_age", head.pairs);
+        sum("lookup_fourth", head.lookup_fourth);
         sum("query_energy", head.query_energy);
         count("queries", head.queries);
       }
@@ -226,6 +285,10 @@ class Adaptive final : public Policy {
             ? static_cast<double>(totals.filled_windows) / totals.value_energy
             : 0;
     const int32_t next_window = geometry().FullWindows(state.tokens) + 1;
+    const double lookup =
+        kLookupWeight * Lookup(history, geometry()) / next_window;
+    const ErrorWeights scales =
+        weights_.empty() ? ErrorWeights() : weights_[layer][head];
     for (const int slot : slots) {
       const Window& window = state.heads[head][slot];
       const auto age = static_cast<uint32_t>(next_window - window.index);
@@ -235,22 +298,26 @@ class Adaptive final : public Policy {
           0, state.tokens - geometry().Start(window.index + 2)));
       const double record = (window.far_square + kHabitQueries * habit) /
                             (far_queries + kHabitQueries);
-      const double forecast = (1 - kHabitShare) * record + kHabitShare * habit;
+      // What has stood out from its head's habit is a little likelier to be
+      // looked up.
+      const double salience = habit > 0 ? FourthRoot(record / habit) : 1;
+      const double forecast =
+          (1 - kHabitShare) * record + kHabitShare * habit + lookup * salience;
+      const bool backed = state.backed && state.backed(head, window);
       candidates.push_back(
           {.layer = layer,
            .head = head,
            .slot = slot,
            .first_rung = window.rung,
            .rung = window.rung,
-           .backed = state.backed && state.backed(head, window),
+           .backed = backed,
            .weight =
                window.demand >= kSteadyDemand
                    ? kSteadyWeight
                    : std::max(kLeastWeight,
                               forecast * window.value_energy * per_mean_energy),
-           .logit_variance = window.key_variance * query_energy,
-           .scales =
-               weights_.empty() ? ErrorWeights() : weights_[layer][head]});
+           .errors = Errors(window.key_variance * query_energy, scales,
+                            DeletionError(state, backed))});
     }
   }
 

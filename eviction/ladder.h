@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "eviction/policy.h"
 
@@ -33,22 +34,22 @@ inline constexpr std::array<RungWidths, 6> kLadder = {{{kExact, kExact},
                                                        {k2Bits, k2Bits}}};
 inline constexpr int kDeleted = kLadder.size();
 
-inline constexpr double kDeletionError = 3;
-// With a backing store, a coarse window is an index to its exact page, and so
-// is worth far more than a deleted one.
+inline constexpr double kDeletionError = 6;
+// A window in a backing store's index still has its share of the softmax, and
+// is recalled if that is large.
+inline constexpr double kIndexedError = 1;
+// With a backing store but no index, a coarse window is the only way to its
+// exact page, and so is worth far more than a deleted one.
 inline constexpr double kBackedDeletionError = 20;
+
+// Logit noise of variance s^2 multiplies a window's mass by about exp(s^2 / 2),
+// at the cost of every other window. So it can be far worse than deletion.
+inline double KeyError(double logit_variance, const Width& keys) {
+  return std::expm1(std::min(30.0, logit_variance * keys.error));
+}
 
 // A window that a routing may move.
 struct Candidate {
-  // Before its weight.
-  double Error(int at) const {
-    if (at == kDeleted)
-      return scales.deletion * (backed ? kBackedDeletionError : kDeletionError);
-    return scales.keys *
-               std::min(1.0, logit_variance * kLadder[at].keys.error) +
-           scales.values * kLadder[at].values.error;
-  }
-
   int layer;
   int head;
   int slot;
@@ -56,8 +57,7 @@ struct Candidate {
   Rung rung;
   bool backed;
   double weight;
-  double logit_variance;
-  ErrorWeights scales;
+  std::array<float, kDeleted + 1> errors;  // On each rung, before its weight.
 };
 
 }  // namespace kvtide::eviction

@@ -50,6 +50,8 @@ struct Window {
 };
 
 inline constexpr int kMostDemand = 64;
+// With this much, a window would be recalled at step after step.
+inline constexpr int kSteadyDemand = 16;
 
 // How positions fall into windows, which begin after the sinks.
 struct Geometry {
@@ -99,6 +101,8 @@ struct PolicyOptions {
   std::string kv_types;
   // By layer and head; or none.
   std::vector<std::vector<ErrorWeights>> weights;
+  // Likewise: how sharply a probe has seen each head look things up.
+  std::vector<std::vector<float>> lookups;
 };
 
 struct LayerState {
@@ -108,6 +112,9 @@ struct LayerState {
   // Whether a backing store has a window's exact page, or will take it. Empty
   // if there is no store.
   std::function<bool(int head, const Window& window)> backed;
+  // Whether such a window, if it is deleted, goes to the store's index, where
+  // it is still found and recalled.
+  bool indexed = false;
 };
 
 // What one step showed of one KV head, beyond its windows' own statistics.
@@ -121,6 +128,8 @@ struct HeadEvidence {
   // The windows that became full, and the sum of their value energies.
   int64_t filled_windows = 0;
   double value_energy = 0;
+  // Sum over the queries of (their sum of p^2 on distant windows) ^ 4.
+  double lookup_fourth = 0;
 };
 
 // One layer has grown from `tokens_before` to `tokens`. Its new windows are
@@ -160,7 +169,10 @@ class Policy {
 
   // With a backing store: a window on this rung is read back, and attended
   // exactly, when a query head gives it more than this share of its attention.
-  virtual float RecallShare(Rung /*rung*/) const { return 0.03F; }
+  // kCold stands for the store's index, and has the least share.
+  virtual float RecallShare(Rung rung) const {
+    return rung == kCold ? 0.01F : 0.03F;
+  }
 
   virtual void Observe(int /*layer*/, int /*head*/,
                        const HeadEvidence& /*evidence*/) {}

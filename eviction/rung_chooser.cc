@@ -79,11 +79,11 @@ void RungChooser::Apply(const Change& change) {
 RungChooser::Change RungChooser::NextDemotion(int id) const {
   const Candidate& c = candidates_[id];
   Change best = {kAnyPrice, id, kDeleted};
-  const double error = c.Error(c.rung);
+  const double error = c.errors[c.rung];
   for (int rung = c.rung + 1; rung <= kDeleted; ++rung) {
     const int64_t freed = BytesAt(c, c.rung) - BytesAt(c, rung);
     if (freed <= 0) continue;
-    const double slope = (c.Error(rung) - error) / static_cast<double>(freed);
+    const double slope = (c.errors[rung] - error) / static_cast<double>(freed);
     if (slope < best.price) best = {slope, id, rung};
   }
   best.price *= c.weight;
@@ -100,7 +100,7 @@ std::optional<RungChooser::Change> RungChooser::BestPromotion(
   for (int rung = c.rung - 1; rung >= 0; --rung) {
     const auto cost =
         static_cast<double>(BytesAt(c, rung) - BytesAt(c, c.rung));
-    const double gain = c.weight * (c.Error(c.rung) - c.Error(rung));
+    const double gain = c.weight * (c.errors[c.rung] - c.errors[rung]);
     if (cost <= 0 || gain - price * cost <= best_profit) continue;
     best_profit = gain - price * cost;
     best = {gain / cost, id, rung};

@@ -3,6 +3,7 @@ add_library(kvtide_kernels STATIC
   cpu/attention_runner.cc
   cpu/cpu_backend.cc
   cpu/query_block.cc
+  cpu/query_block_recall.cc
   cpu/thread_pool.cc
   cuda/attention_wave.cc
   cuda/cuda_backend.cc

@@ -72,6 +72,15 @@ struct WindowMass {
 inline constexpr int kFarPages = 2;
 inline constexpr int kAgeBuckets = 16;
 
+// A token's *look-up* is its sum of p^2, over the query heads of a KV head and
+// the windows this many pages or more behind it. The first window draws
+// attention as sinks do, and is left out.
+inline constexpr int kLookupPages = 8;
+
+constexpr bool IsLookup(int64_t query_page, int64_t page) {
+  return page > 0 && query_page - page >= kLookupPages;
+}
+
 // floor(log2(age in pages)), up to the last bucket.
 constexpr int AgeBucket(int64_t age) {
   int bucket = 0;
@@ -93,6 +102,7 @@ struct HeadTotals {
   std::array<double, kAgeBuckets> pairs_by_age{};
   // The squared norm of the scaled query: mean over heads, sum over tokens.
   double query_energy = 0;
+  double lookup_fourth = 0;  // The sum of the tokens' look-ups, each ^ 4.
   // Those of the inputs, if Backend::Magnitude could not tell them beforehand.
   std::array<float, kInputs> magnitudes{};
 };
@@ -153,6 +163,8 @@ struct WindowRun {
   int count = 0;
 };
 
+class Recaller;
+
 // Causal attention of the query heads that share one KV head.
 struct HeadJob {
   // The queries from `first_token` to the end of its page, which are all
@@ -184,6 +196,7 @@ struct HeadJob {
   HeadReport* report = nullptr;  // Set by ReportQueue::Expect.
   // The queries' own tokens, [tokens, 1, dim], for a device to check.
   KeyValues fresh;
+  Recaller* recaller = nullptr;  // Only for a back end that recalls.
 };
 
 }  // namespace kvtide::kernels

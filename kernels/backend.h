@@ -41,6 +41,9 @@ class Backend {
   virtual absl::Status status() const = 0;
   virtual absl::Status CheckSupported(const AttentionSpec& spec,
                                       Format format) const = 0;
+  // Whether it takes HeadJob::recaller. If so, it also reads the host's memory
+  // as its own.
+  virtual bool recalls() const { return false; }
   // Later work goes on `stream`, which first waits for all the work so far.
   virtual void UseStream(Stream stream) = 0;
 

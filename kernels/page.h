@@ -58,7 +58,8 @@ enum class Basis : uint8_t { kPlain, kRotated };
 struct Page {
   std::byte* codes = nullptr;
   std::byte* scales = nullptr;  // Warm formats only.
-  int64_t row_bytes = 0;        // Hot formats only.
+  // Hot formats only. With 0, every token has the same row.
+  int64_t row_bytes = 0;
   Format format = Format::kF32;
 };
 
@@ -86,7 +87,18 @@ struct WindowView {
   Page values;
   int64_t position = 0;
   int tokens = 0;
+  // The variance of the error in each channel of its keys, if logits are to be
+  // lowered by as much as that raises their exponentials on average. Only a
+  // back end that recalls takes it.
+  float key_noise = 0;
 };
+
+// The rows of its values that must be read: one, if all its tokens share it.
+constexpr int DistinctRows(const WindowView& window) {
+  return IsHot(window.values.format) && window.values.row_bytes == 0
+             ? 1
+             : window.tokens;
+}
 
 // Both addresses are aligned to 16 bytes.
 struct BlockCopy {

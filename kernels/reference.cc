@@ -92,10 +92,14 @@ WindowSums AttendRow(const AttentionSpec& spec, const float* query,
   const int value_width = PaddedDim(spec.value_dim);
   float logits[kPageTokens];
   WindowSums sums = {.max = max, .sum = 0, .square = 0};
+  const float excess =
+      window.key_noise / 2 * spec.scale * spec.scale *
+      std::inner_product(query, query + spec.key_dim, query, 0.0F);
   for (int t = 0; t < window.tokens; ++t) {
     const int64_t at = window.position + t;
     float logit = spec.scale * std::inner_product(query, query + spec.key_dim,
                                                   keys + t * key_width, 0.0F);
+    if (window.key_noise > 0) logit -= excess;
     if (spec.soft_cap > 0) {
       logit = spec.soft_cap * std::tanh(logit / spec.soft_cap);
     }

@@ -14,6 +14,20 @@ namespace kvtide::kernels {
 // nothing once it is warm.
 class Workspace {
  public:
+  // Gives back, when it ends, the arrays that were taken since it began.
+  class Loan {
+   public:
+    explicit Loan(Workspace& workspace)
+        : workspace_(workspace), taken_(workspace.taken_) {}
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan() { workspace_.taken_ = taken_; }
+
+   private:
+    Workspace& workspace_;
+    size_t taken_;
+  };
+
   // An array aligned to 64 bytes, with unspecified contents, valid until
   // Rewind.
   template <typename T>

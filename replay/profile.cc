@@ -25,7 +25,8 @@ ProfileFile FromJson(const Json& json) {
     file.whole.layers.push_back({.head_dim = layer.at("head_dim")});
     for (const Json& head : layer.at("heads")) {
       file.whole.layers.back().heads.push_back(
-          {head.at("keys"), head.at("values"), head.at("deletion")});
+          {head.at("keys"), head.at("values"), head.at("deletion"),
+           json.at("version") == 1 ? 0.0F : head.at("lookup").get<float>()});
     }
   }
   return file;
@@ -41,6 +42,7 @@ Profile ProfileFile::For(const Trace& trace) const {
         std::ranges::find(numbers, layer.number) - numbers.begin();
     if (index == numbers.size()) continue;
     part.layers.push_back(whole.layers[index]);
+    if (whole.kv_types.empty()) continue;
     absl::StrAppend(&part.kv_types, part.kv_types.empty() ? "" : ",",
                     types[std::min(index, types.size() - 1)]);
   }
@@ -58,10 +60,10 @@ absl::StatusOr<ProfileFile> ReadProfile(const std::string& path) {
     return absl::InvalidArgumentError(
         "it is not a profile; make one with kvtide calibrate");
   }
-  if (Member(json, "version") != 1) {
+  if (Member(json, "version") != 1 && Member(json, "version") != 2) {
     return absl::UnimplementedError(absl::StrCat(
         "the profile is of version ", Excerpt(Member(json, "version")),
-        ", but this kvtide reads 1; use a newer kvtide"));
+        ", but this kvtide reads 1 and 2; use a newer kvtide"));
   }
   try {
     ProfileFile file = FromJson(json);

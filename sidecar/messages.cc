@@ -37,7 +37,7 @@ Profile ProfileFrom(const v1::Profile& message) {
     profile.layers.push_back({.head_dim = layer.head_dim()});
     for (const v1::Profile::Head& head : layer.heads()) {
       profile.layers.back().heads.push_back(
-          {head.keys(), head.values(), head.deletion()});
+          {head.keys(), head.values(), head.deletion(), head.lookup()});
     }
   }
   return profile;

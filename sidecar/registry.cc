@@ -41,7 +41,7 @@ Needs NeedsOf(const Cache& cache) {
   const int64_t on_disk =
       IsOnDisk(cache.options()) ? stats.backing_limit_bytes : 0;
   return {std::max(stats.used_bytes, stats.budget_bytes + margin) +
-              stats.backing_limit_bytes - on_disk,
+              stats.index_limit_bytes + stats.backing_limit_bytes - on_disk,
           on_disk};
 }
 

@@ -19,9 +19,11 @@ add_library(kvtide_test_support STATIC support/caches.cc)
 target_link_libraries(kvtide_test_support PUBLIC kvtide_test_rig GTest::gmock GTest::gtest_main)
 
 add_executable(kvtide_tests
+  cachemgr/backing_faults_test.cc
   cachemgr/backing_test.cc
   cachemgr/cache_test.cc
   cachemgr/fork_test.cc
+  cachemgr/index_test.cc
   cachemgr/input_test.cc
   cachemgr/model_test.cc
   cachemgr/naive_model.cc

@@ -119,8 +119,10 @@ int64_t WrittenToFree(const Layout& layout, int64_t shortfall_bytes) {
   }
   const auto freed = static_cast<double>(shortfall_bytes + 2 * window);
   const double ratio = layout.most_written_for_freed;
+  // With a store, as much again may be restored from its index, and all of that
+  // again promoted.
   return std::llround(freed *
-                      (layout.options.backing.empty() ? ratio : 3 * ratio + 1));
+                      (layout.options.backing.empty() ? ratio : 6 * ratio + 3));
 }
 
 // With no hard budget: the most that routing can write in a layer, if every

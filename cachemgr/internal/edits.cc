@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "base/status_macros.h"
+#include "cachemgr/internal/backing/transfers.h"
 #include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/fork.h"
@@ -59,6 +60,11 @@ struct Cost {
     }
   }
 
+  void Add(const Layout& layout, std::span<const WindowId> restored) {
+    growth_bytes += RestoredBytes(layout, restored);
+    written_bytes += RestoredBytes(layout, restored);
+  }
+
   int64_t growth_bytes = 0;
   int64_t written_bytes = 0;
 };
@@ -90,23 +96,25 @@ void MakeRoom(Sequence& sequence, int64_t bytes, std::byte* staging) {
   const int64_t shortfall =
       sequence.table.charged_bytes() + bytes - sequence.limits.budget_bytes;
   if (shortfall > 0 && sequence.layout->accounting == Accounting::kMakesRoom) {
-    Route(sequence, {.shortfall_bytes = shortfall}, staging);
+    Route(sequence, {.shortfall_bytes = shortfall}, nullptr, staging);
   }
 }
 
-// The windows are listed twice, because routing changes slots.
+// The table's windows are listed twice, because routing changes slots.
 void Promote(Sequence& sequence, absl::FunctionRef<std::vector<Move>()> list,
-             std::byte* staging) {
+             std::span<const WindowId> indexed, std::byte* staging) {
   Cost cost;
   cost.Add(sequence.table, list());
+  cost.Add(*sequence.layout, indexed);
   MakeRoom(sequence, cost.growth_bytes, staging);
   ApplyMoves(sequence, list(), staging);
+  for (const WindowId& id : indexed) Restore(sequence, id);
 }
 
 // For a policy that moves windows by a rule for each layer, and not for room.
 void RouteEachLayer(Sequence& sequence, std::byte* staging) {
   for (int l = 0; l < std::ssize(sequence.table.layers()); ++l) {
-    Route(sequence, {.layer = l}, staging);
+    Route(sequence, {.layer = l}, nullptr, staging);
   }
 }
 
@@ -158,7 +166,12 @@ absl::Status Truncate(Sequence& sequence, int64_t tokens) {
                             (id.index == open || sequence.exact.Has(id));
                    });
   };
+  const WindowIndex& index = sequence.exact.index();
+  const int32_t end = layout.geometry.Windows(tokens);
+  const std::vector<WindowId> indexed =
+      index.List({layout.new_policy->FirstRecent(tokens), end});
   Cost cost;
+  cost.Add(layout, indexed);
   cost.Add(table, deletions);
   cost.Add(table, reheated());
   if (sequence.memory->shared()) {
@@ -176,8 +189,10 @@ absl::Status Truncate(Sequence& sequence, int64_t tokens) {
   const bool deep = tokens < table.Sealed();
   ForgetQueries(sequence, tokens);
   ApplyMoves(sequence, deletions, staging.get());
+  for (const WindowId& id : index.List({end, INT32_MAX}))
+    sequence.exact.Drop(id);
   table.Shorten(tokens);
-  Promote(sequence, reheated, staging.get());
+  Promote(sequence, reheated, indexed, staging.get());
   DropOtherForms(sequence, open);
   UnshareOpenPages(sequence);
   if (deep) Shrink(sequence);
@@ -194,14 +209,17 @@ absl::Status Pin(Sequence& sequence, int64_t start, int64_t end) {
   const auto promotions = [&] { return MovesTo(kHot, table, range, Any); };
   Cost cost = {PinBytes(pins) - PinBytes(table.pins())};
   cost.Add(table, promotions());
+  const std::vector<WindowId> indexed = sequence.exact.index().List(range);
+  cost.Add(*sequence.layout, indexed);
   KVTIDE_ASSIGN_OR_RETURN(
       const auto staging,
       Prepare(sequence, sequence.limits, cost,
-              LeastBudget(table, pins, kMaxTokens), "with this pin",
-              "raise budget or pin fewer tokens"));
+              LeastBudget(table, pins, kMaxTokens) +
+                  RestoredBytes(*sequence.layout, indexed),
+              "with this pin", "raise budget or pin fewer tokens"));
 
   table.SetPins(std::move(pins));
-  Promote(sequence, promotions, staging.get());
+  Promote(sequence, promotions, indexed, staging.get());
   ReleaseRoom(sequence);
   return sequence.status();
 }
@@ -257,7 +275,7 @@ absl::Status SetLimits(Sequence& sequence, const Limits& limits) {
   sequence.policy->SetBudget(limits.budget_bytes);
   MakeRoom(sequence, 0, staging.get());
   if (has_slots && lowers) RouteEachLayer(sequence, staging.get());
-  sequence.exact.RaiseLimit(limits.backing_bytes);
+  sequence.exact.RaiseLimits(limits);
   if (lowers) {
     Shrink(sequence);
     table.ForgetPeak();

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/status_macros.h"
@@ -29,6 +30,43 @@ TierSpan LivingSpan(const Storage& storage, int64_t start, int64_t end,
           std::string(kernels::FormatName(storage.formats.values)),
           score,
           storage.total_bytes()};
+}
+
+// The indexed windows that attention can find.
+std::span<const WindowIndex::Entry> Sketched(const Sequence& sequence,
+                                             int layer, int head) {
+  const WindowIndex& index = sequence.exact.index();
+  if (!index.searchable()) return {};
+  return index.entries(layer, head);
+}
+
+// In order of position.
+std::vector<TierSpan> LivingSpans(const Sequence& sequence, int layer,
+                                  int head) {
+  const eviction::Geometry& geometry = sequence.layout->geometry;
+  const LayerLayout& formats = sequence.layout->layers[layer];
+  const LayerTable& table = sequence.table.layers()[layer];
+  std::vector<TierSpan> spans;
+  for (const eviction::Window& window : table.heads[head].windows) {
+    spans.push_back(LivingSpan(
+        formats.rungs[window.rung],
+        geometry.Start(window.index) + window.skipped,
+        std::min(geometry.Start(window.index + 1), table.tokens), window.mass));
+  }
+  for (const WindowIndex::Entry& entry : Sketched(sequence, layer, head)) {
+    spans.push_back({geometry.Start(entry.index),
+                     geometry.Start(entry.index + 1), Tier::kWarm, "tide2",
+                     "mean"});
+  }
+  std::ranges::sort(spans, {}, &TierSpan::start);
+  for (TierSpan& span : spans) {
+    const WindowId id = {layer, head, geometry.FullWindows(span.start)};
+    if (const auto* exact = sequence.exact.Find(id)) {
+      span.backed = true;
+      span.recalls = exact->recalls;
+    }
+  }
+  return spans;
 }
 
 kernels::Page FloatPage(std::byte* rows, size_t row, int dim) {
@@ -61,10 +99,14 @@ CacheStats CollectStats(const Sequence& sequence) {
       .recalls = exact.counts().recalls,
       .backing_read_bytes = exact.counts().read_bytes,
       .backing_faults = exact.counts().faults,
-      .whole_tokens = table.FewestTokens()};
-  for (size_t l = 0; l < table.layers().size(); ++l) {
+      .whole_tokens = table.FewestTokens(),
+      .index_bytes = exact.index().bytes(),
+      .index_limit_bytes = exact.index_limit_bytes()};
+  for (int l = 0; l < std::ssize(table.layers()); ++l) {
     const LayerLayout& layer = layout.layers[l];
-    for (const HeadTable& head : table.layers()[l].heads) {
+    for (int h = 0; h < layer.kv_heads; ++h) {
+      const HeadTable& head = table.head(l, h);
+      stats.indexed_windows += std::ssize(Sketched(sequence, l, h));
       stats.hot_bytes += std::ssize(head.sinks) * layer.sinks.total_bytes();
       stats.cold_windows += layout.geometry.Windows(table.layers()[l].tokens) -
                             std::ssize(head.windows);
@@ -79,6 +121,8 @@ CacheStats CollectStats(const Sequence& sequence) {
   for (const auto& [id, codes] : table.kept_codes()) {
     stats.warm_bytes += layout.layers[id.layer].rungs[codes.rung].total_bytes();
   }
+  stats.warm_windows += stats.indexed_windows;
+  stats.cold_windows -= stats.indexed_windows;
   stats.overhead_bytes = stats.used_bytes - stats.hot_bytes - stats.warm_bytes;
   return stats;
 }
@@ -93,16 +137,11 @@ std::vector<TierSpan> ListTiers(const Sequence& sequence, int layer, int head) {
     spans.push_back(LivingSpan(formats.sinks, 0, covered, 0));
     spans.back().bytes *= sequence.layout->sink_pages();
   }
-  for (const eviction::Window& window : table.heads[head].windows) {
-    const int64_t start = geometry.Start(window.index) + window.skipped;
-    if (covered < start) spans.push_back({covered, start, Tier::kCold});
-    covered = std::min(geometry.Start(window.index + 1), table.tokens);
-    spans.push_back(
-        LivingSpan(formats.rungs[window.rung], start, covered, window.mass));
-    if (const auto* exact = sequence.exact.Find({layer, head, window.index})) {
-      spans.back().backed = true;
-      spans.back().recalls = exact->recalls;
-    }
+  for (TierSpan& span : LivingSpans(sequence, layer, head)) {
+    if (covered < span.start)
+      spans.push_back({covered, span.start, Tier::kCold});
+    covered = span.end;
+    spans.push_back(std::move(span));
   }
   if (covered < table.tokens)
     spans.push_back({covered, table.tokens, Tier::kCold});
@@ -116,6 +155,10 @@ absl::StatusOr<KeptRows> ReadRows(Sequence& sequence, int layer, int head) {
                             {layer, sequence.table.layers()[layer].tokens});
   std::vector<kernels::WindowView> views(windows.size());
   windows.View(0, views);
+  for (const WindowIndex::Entry& entry : Sketched(sequence, layer, head)) {
+    views.push_back(sequence.exact.index().View(layer, entry));
+  }
+  std::ranges::sort(views, {}, &kernels::WindowView::position);
   KeptRows rows;
   for (const kernels::WindowView& view : views) {
     for (int t = 0; t < view.tokens; ++t) {

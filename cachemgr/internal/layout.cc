@@ -255,8 +255,8 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
                       options.recent_tokens};
   layout->accounting = kind->accounting;
   eviction::PolicyOptions policy = {.geometry = layout->geometry,
-                                    .kv_types = options.kv_types,
-                                    .weights = ErrorWeightsOf(options)};
+                                    .kv_types = options.kv_types};
+  AddProfile(options, policy);
   for (const LayerOptions& layer : options.layers) {
     policy.layers.push_back(ShapeOf(layer));
   }

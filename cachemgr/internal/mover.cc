@@ -163,7 +163,7 @@ void ApplyMoves(Sequence& sequence, std::span<const Move> moves,
     const WindowId id = table.IdOf(move);
     if (move.rung == kCold) {
       DropKeptCodes(sequence, id);
-      sequence.exact.Drop(id);
+      if (sequence.exact.index().Find(id) == nullptr) sequence.exact.Drop(id);
       Exchange(sequence, move, kNoBlocks);
       shortened.emplace(move.layer, move.head);
     } else if (table.blocks(move) == kNoBlocks) {

@@ -156,6 +156,24 @@ void PageTable::AddSinks(int layer, int head, const WindowBlocks& blocks) {
   sinks.push_back(blocks);
 }
 
+Move PageTable::Insert(const WindowId& id) {
+  HeadTable& head = layers_[id.layer].heads[id.head];
+  const int slot = head.SlotOf(id.index);
+  const auto insert = [slot](auto& column, const auto& entry) {
+    Resize(column, column.size() + 1);
+    std::shift_right(column.begin() + slot, column.end(), 1);
+    column[slot] = entry;
+  };
+  insert(head.windows,
+         Window{.index = id.index,
+                .pinned = CountPinned(pins_, {id.index, id.index + 1}) > 0});
+  insert(head.blocks, kNoBlocks);
+  window_bytes_ += layout_->layers[id.layer].rung_bytes[kHot];
+  counts_.peak_windows = std::max(counts_.peak_windows, stored_windows_ + 1);
+  ++counts_.promotions;
+  return {id.layer, id.head, slot};
+}
+
 void PageTable::SetBlocks(const Move& at, const WindowBlocks& blocks) {
   WindowBlocks& entry = layers_[at.layer].heads[at.head].blocks[at.slot];
   stored_windows_ +=

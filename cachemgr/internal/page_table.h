@@ -149,6 +149,8 @@ class PageTable {
   void SetSinks(int layer, int head, int page, const WindowBlocks& blocks) {
     layers_[layer].heads[head].sinks[page] = blocks;
   }
+  // Lists a whole window again, as hot and not stored, and gives its place.
+  eviction::Move Insert(const WindowId& id);
   void SetBlocks(const eviction::Move& at, const WindowBlocks& blocks);
   // A deleted window keeps its slot until EraseDeleted.
   void SetRung(const eviction::Move& move);

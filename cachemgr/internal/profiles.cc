@@ -21,6 +21,10 @@ bool IsSound(const HeadWeights& head) {
          in_range(head.deletion);
 }
 
+bool HasSoundLookup(const HeadWeights& head) {
+  return head.lookup >= 0 && head.lookup <= 1e6F;
+}
+
 bool AreSound(const std::vector<float>& levels) {
   return levels.size() == kernels::Nvm().value_levels.size() &&
          std::ranges::all_of(
@@ -32,7 +36,7 @@ template <typename... Parts>
 absl::Status ForAnotherModel(const Parts&... how) {
   return absl::FailedPreconditionError(
       absl::StrCat("the profile is for another model: ", how...,
-                   "; run kvtide calibrate on this one"));
+                   "; run kvtide probe or calibrate on this one"));
 }
 
 }  // namespace
@@ -61,6 +65,10 @@ absl::Status CheckProfile(const CacheOptions& options) {
       return absl::InvalidArgumentError(absl::StrCat(
           "the profile's weights for layer ", l, " must be from 1e-6 to 1e6"));
     }
+    if (!std::ranges::all_of(heads, HasSoundLookup)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the profile's lookups for layer ", l, " must be from 0 to 1e6"));
+    }
   }
   if (!profile.nvm4_levels.empty() && !AreSound(profile.nvm4_levels)) {
     return absl::InvalidArgumentError(
@@ -70,16 +78,16 @@ absl::Status CheckProfile(const CacheOptions& options) {
   return absl::OkStatus();
 }
 
-std::vector<std::vector<eviction::ErrorWeights>> ErrorWeightsOf(
-    const CacheOptions& options) {
-  std::vector<std::vector<eviction::ErrorWeights>> weights;
-  if (!options.profile.has_value()) return weights;
+void AddProfile(const CacheOptions& options, eviction::PolicyOptions& policy) {
+  if (!options.profile.has_value()) return;
   for (const LayerProfile& layer : options.profile->layers) {
-    weights.emplace_back();
-    for (const HeadWeights& head : layer.heads)
-      weights.back().push_back({head.keys, head.values, head.deletion});
+    auto& weights = policy.weights.emplace_back();
+    auto& lookups = policy.lookups.emplace_back();
+    for (const HeadWeights& head : layer.heads) {
+      weights.push_back({head.keys, head.values, head.deletion});
+      lookups.push_back(head.lookup);
+    }
   }
-  return weights;
 }
 
 absl::StatusOr<kernels::Nvm> NvmOf(const CacheOptions& options) {

@@ -3,8 +3,6 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_PROFILES_H_
 #define KVTIDE_CACHEMGR_INTERNAL_PROFILES_H_
 
-#include <vector>
-
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "cachemgr/options.h"
@@ -16,9 +14,8 @@ namespace kvtide::internal {
 // Whether the profile, if there is one, is sound and is for these layers.
 absl::Status CheckProfile(const CacheOptions& options);
 
-// By layer and KV head; empty with no profile.
-std::vector<std::vector<eviction::ErrorWeights>> ErrorWeightsOf(
-    const CacheOptions& options);
+// Gives a policy the weights and look-ups, if there is a profile.
+void AddProfile(const CacheOptions& options, eviction::PolicyOptions& policy);
 
 absl::StatusOr<kernels::Nvm> NvmOf(const CacheOptions& options);
 

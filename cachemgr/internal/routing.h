@@ -3,14 +3,17 @@
 
 #include <cstddef>
 
+#include "cachemgr/internal/head_windows.h"
 #include "cachemgr/internal/sequence.h"
 #include "eviction/policy.h"
 
 namespace kvtide::internal {
 
 // Shows the policy the whole sequence, and carries out its moves; see
-// ApplyMoves.
-void Route(Sequence& sequence, const eviction::Step& step, std::byte* staging);
+// ApplyMoves. Windows go to a backing store's index here, and come back from
+// it. `incoming` is null outside a step.
+void Route(Sequence& sequence, eviction::Step step, const Incoming* incoming,
+           std::byte* staging);
 
 }  // namespace kvtide::internal
 

@@ -13,7 +13,7 @@ Sequence::Sequence(std::shared_ptr<const Layout> shape, const Limits& limits,
       limits(limits),
       table(*layout),
       memory(std::make_unique<PageMemory>(layout->slabs, pool)),
-      exact(*layout, pool.backend(), std::move(backing), limits.backing_bytes),
+      exact(*layout, pool.backend(), std::move(backing), limits),
       policy(layout->new_policy->Clone()),
       reports(pool.backend().NewReportQueue()) {
   policy->SetBudget(limits.budget_bytes);

@@ -12,7 +12,9 @@ int32_t FirstReachable(const PageTable& table, int layer, int64_t tokens) {
       table.SealedAt(layer, tokens) - layout.options.rewind_tokens));
 }
 
-std::vector<eviction::Move> Slide(PageTable& table, int layer, bool keep_undo) {
+std::vector<eviction::Move> Slide(Sequence& sequence, int layer,
+                                  bool keep_undo) {
+  PageTable& table = sequence.table;
   const Layout& layout = table.layout();
   const int64_t whole = table.FewestTokens();
   const bool all = !keep_undo;
@@ -26,6 +28,7 @@ std::vector<eviction::Move> Slide(PageTable& table, int layer, bool keep_undo) {
     if (end <= table.layers()[l].slid_windows) continue;
     if (first <= table.layers()[l].slid_windows) table.NoteSlid(l, end);
     for (int h = 0; h < layout.layers[l].kv_heads; ++h) {
+      sequence.exact.DropIndexed(l, h, {first, end});
       const HeadTable& head = table.head(l, h);
       for (int slot = head.SlotOf(first); slot < head.SlotOf(end); ++slot) {
         moves.push_back({l, h, slot, eviction::kCold});

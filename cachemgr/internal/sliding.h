@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "cachemgr/internal/page_table.h"
+#include "cachemgr/internal/sequence.h"
 #include "eviction/policy.h"
 
 namespace kvtide::internal {
@@ -19,8 +20,9 @@ int32_t FirstReachable(const PageTable& table, int layer, int64_t tokens);
 // Notes, and gives the moves for, the windows to drop now that `layer` has
 // grown. With `keep_undo`, it keeps those that it had when it was as short as
 // the shortest layer, so that a half step can be undone. Without, no layer
-// does.
-std::vector<eviction::Move> Slide(PageTable& table, int layer, bool keep_undo);
+// does. Those in a backing store's index go at once.
+std::vector<eviction::Move> Slide(Sequence& sequence, int layer,
+                                  bool keep_undo);
 
 // Fails if a sliding layer has dropped tokens that the query at `tokens` sees.
 absl::Status CheckReach(const PageTable& table, int64_t tokens);

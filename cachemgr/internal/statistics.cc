@@ -16,8 +16,7 @@ using kernels::LayerReport;
 
 void UpdateDemand(const kernels::WindowMass& drawn, int64_t queries,
                   Window& window) {
-  const bool most =
-      std::min(drawn.peak, drawn.mass / static_cast<float>(queries)) > 0.5F;
+  const bool most = IsMostOfAHead(drawn, queries);
   window.demand = static_cast<uint8_t>(std::clamp<int64_t>(
       window.demand + (most ? queries : -queries), 0, eviction::kMostDemand));
 }
@@ -72,7 +71,8 @@ void ObserveAttention(Sequence& sequence, const LayerReport& report) {
                              {.queries = report.end - report.start,
                               .query_energy = totals.query_energy,
                               .square_by_age = totals.square_by_age,
-                              .pairs_by_age = totals.pairs_by_age});
+                              .pairs_by_age = totals.pairs_by_age,
+                              .lookup_fourth = totals.lookup_fourth});
   }
 }
 
@@ -153,6 +153,11 @@ absl::Status ObserveAll(Sequence& sequence) {
 }
 
 void ForgetQueries(Sequence& sequence, int64_t tokens) {
+  WindowIndex& index = sequence.exact.index();
+  if (tokens < sequence.table.Sealed()) {
+    for (const WindowId& id : index.List({0, INT32_MAX}))
+      index.Find(id)->wanted_until = 0;
+  }
   const Geometry& geometry = sequence.layout->geometry;
   for (int l = 0; l < std::ssize(sequence.table.layers()); ++l) {
     const LayerTable& layer = sequence.table.layers()[l];

@@ -5,6 +5,7 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_STATISTICS_H_
 #define KVTIDE_CACHEMGR_INTERNAL_STATISTICS_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "absl/status/status.h"
@@ -13,6 +14,11 @@
 #include "kernels/reports.h"
 
 namespace kvtide::internal {
+
+// Whether each of so many queries gave a window most of a head's attention.
+inline bool IsMostOfAHead(const kernels::WindowMass& drawn, int64_t queries) {
+  return std::min(drawn.peak, drawn.mass / static_cast<float>(queries)) > 0.5F;
+}
 
 // Has the back end measure the windows that a step fills, once they are listed.
 void MeasureFilled(Sequence& sequence, const Incoming& incoming);

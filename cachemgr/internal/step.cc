@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
-#include "cachemgr/internal/backing/recall.h"
+#include "cachemgr/internal/backing/device_recall.h"
 #include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/mover.h"
@@ -35,7 +35,8 @@ absl::Status AddStep(Sequence& sequence, int layer, AttendRequest request,
       plan.staging.get_deleter().bytes < bytes) {
     KVTIDE_ASSIGN_OR_RETURN(plan.staging, sequence.pool.BorrowScratch(bytes));
   }
-  if (plan.recalled == nullptr && sequence.exact.store() != nullptr) {
+  if (plan.recalled == nullptr && sequence.exact.store() != nullptr &&
+      !sequence.backend().recalls()) {
     KVTIDE_ASSIGN_OR_RETURN(plan.recalled,
                             sequence.pool.BorrowScratch(kRecallBytes));
   }
@@ -65,6 +66,12 @@ void Plan(int layer, std::span<StepEntry> batch, BatchPlan& plan) {
   }
 }
 
+void FinishRecall(StepPlan& step, std::byte* scratch) {
+  if (!step.sequence->backend().recalls()) return RecallOnDevice(step, scratch);
+  for (HeadRecaller& recaller : step.recallers) recaller.Finish();
+  step.sequence->exact.DropLost();
+}
+
 void Observe(const StepPlan& step) {
   Sequence& sequence = *step.sequence;
   sequence.table.Grow(step.incoming.layer, step.incoming.end());
@@ -76,11 +83,12 @@ void Observe(const StepPlan& step) {
 void MakeRoom(const StepPlan& step, std::byte* staging) {
   Sequence& sequence = *step.sequence;
   const int layer = step.incoming.layer;
-  ApplyMoves(sequence, Slide(sequence.table, layer, step.keeps_undo), staging);
+  ApplyMoves(sequence, Slide(sequence, layer, step.keeps_undo), staging);
   const eviction::Step grown = {
       layer, step.incoming.position, step.incoming.end(),
       Shortfall(sequence.table, sequence.limits.budget_bytes, layer)};
-  if (sequence.policy->Due(grown)) Route(sequence, grown, staging);
+  if (sequence.policy->Due(grown))
+    Route(sequence, grown, &step.incoming, staging);
 }
 
 }  // namespace
@@ -91,7 +99,7 @@ void RunStep(PoolState& pool, int layer, std::span<StepEntry> batch) {
   Plan(layer, batch, plan);
 
   pool.backend().Attend(plan.jobs);
-  for (StepPlan& step : plan.steps) Recall(step, plan.recalled.get());
+  for (StepPlan& step : plan.steps) FinishRecall(step, plan.recalled.get());
   pool.backend().Transcode(plan.appends);
 
   for (const StepPlan& step : plan.steps) {

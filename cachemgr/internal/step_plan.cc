@@ -33,6 +33,11 @@ void AddJobs(const AttendRequest& request, StepPlan& plan) {
              &plan.windows.emplace_back(*plan.sequence, h, plan.incoming),
          .fresh = {request.fresh.keys.SliceHeads(h, 1),
                    request.fresh.values.SliceHeads(h, 1)}});
+    if (plan.sequence->exact.store() != nullptr &&
+        plan.sequence->backend().recalls()) {
+      plan.jobs.back().recaller =
+          &plan.recallers.emplace_back(*plan.sequence, plan.incoming.layer, h);
+    }
   }
 }
 

@@ -1,10 +1,12 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_STEP_PLAN_H_
 #define KVTIDE_CACHEMGR_INTERNAL_STEP_PLAN_H_
 
+#include <list>
 #include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "cachemgr/internal/backing/head_recaller.h"
 #include "cachemgr/internal/head_windows.h"
 #include "cachemgr/internal/sequence.h"
 #include "cachemgr/pool.h"
@@ -20,6 +22,8 @@ struct StepPlan {
   bool keeps_undo = true;              // See StepBudget.
   std::vector<HeadWindows> windows;    // By KV head.
   std::vector<kernels::HeadJob> jobs;  // The same.
+  // The same, if there is a backing store and the back end recalls.
+  std::list<HeadRecaller> recallers;
   // What the jobs found, if a recall has had to wait for that.
   std::optional<kernels::LayerReport> report;
 };

@@ -1,49 +1,15 @@
 #include "cachemgr/internal/storing.h"
 
 #include <algorithm>
-#include <span>
-#include <utility>
 
+#include "cachemgr/internal/backing/transfers.h"
 #include "cachemgr/internal/mover.h"
 #include "cachemgr/internal/room.h"
 
 namespace kvtide::internal {
-namespace {
 
 using eviction::Move;
 using kernels::WindowView;
-
-// A window that was stored warm at once has had no hot page for the backing
-// store to take, so it is given one in the staging buffer.
-void KeepExactPages(Sequence& sequence, const Incoming& incoming,
-                    std::span<const Move> stored, std::byte* staging) {
-  ExactPages& exact = sequence.exact;
-  const LayerLayout& layer = sequence.layout->layers[incoming.layer];
-  const int64_t size = exact.PageBytes(incoming.layer);
-  std::vector<kernels::Transcoding> transcodings;
-  std::vector<std::pair<WindowId, WindowView>> staged;
-  const auto flush = [&] {
-    sequence.backend().Transcode(std::exchange(transcodings, {}));
-    for (const auto& [id, page] : std::exchange(staged, {})) {
-      if (exact.HasRoom(id.layer)) exact.Keep(id, page);
-    }
-  };
-  for (const Move& at : stored) {
-    const eviction::Window& window = sequence.table.window(at);
-    if (layer.rungs[window.rung].hot() || !exact.HasRoom(at.layer)) continue;
-    if ((std::ssize(staged) + 1) * size > sequence.limits.staging_bytes)
-      flush();
-    const TokenRun run = sequence.table.RunOf(at.layer, window);
-    const WindowView to =
-        exact.ViewAt(at.layer, run, staging + std::ssize(staged) * size);
-    AddTranscodings(layer, incoming.View(at.head, run), to, transcodings);
-    staged.emplace_back(sequence.table.IdOf(at), to);
-  }
-  flush();
-  exact.Commit();
-}
-
-}  // namespace
 
 void AddAppends(Sequence& sequence, const Incoming& incoming,
                 std::vector<kernels::Transcoding>& appends) {
@@ -87,7 +53,7 @@ void StoreNewWindows(Sequence& sequence, const Incoming& incoming,
   const int32_t first =
       sequence.layout->geometry.FullWindows(incoming.position);
   std::vector<kernels::Transcoding> transcodings;
-  std::vector<Move> stored;
+  std::vector<Move> coded;  // These have had no hot page for a store to take.
   for (int h = 0; h < layer.kv_heads; ++h) {
     const HeadTable& head = table.head(incoming.layer, h);
     for (Move at = {incoming.layer, h, head.SlotOf(first)};
@@ -97,12 +63,12 @@ void StoreNewWindows(Sequence& sequence, const Incoming& incoming,
       table.SetBlocks(at, Allocate(sequence, layer.rungs[window.rung]));
       AddTranscodings(layer, incoming.View(h, table.RunOf(at.layer, window)),
                       sequence.View(at), transcodings);
-      stored.push_back(at);
+      if (!layer.rungs[window.rung].hot()) coded.push_back(at);
     }
   }
-  if (stored.empty()) return;
+  if (transcodings.empty()) return;
   sequence.backend().Transcode(transcodings);
-  KeepExactPages(sequence, incoming, stored, staging);
+  KeepIncoming(sequence, incoming, coded, staging);
 }
 
 }  // namespace kvtide::internal

@@ -54,7 +54,7 @@ void AttentionRunner::RunWave() {
                          const auto [b, span] = tasks[i];
                          Workspace& workspace = thread_scratch_[thread];
                          workspace.Rewind();
-                         isa_.attend(wave_[b].Task(span, workspace), workspace);
+                         wave_[b].AttendSpan(span, isa_, workspace);
                          if (--unfinished[b] > 0) return;
                          wave_[b].Merge(isa_, workspace);
                          if (wave_[b].whole()) wave_[b].AddToReport();

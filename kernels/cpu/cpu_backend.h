@@ -32,6 +32,7 @@ class CpuBackend : public Backend {
                               Format /*format*/) const override {
     return absl::OkStatus();
   }
+  bool recalls() const override { return true; }
   void UseStream(Stream /*stream*/) override {}
 
   // It costs nothing until it is written.

@@ -132,6 +132,7 @@ class ChunkAttention {
                  workspace.TakeFilled(value_width_ * pitch_, 0.0F)},
         logits_(workspace.Take<float>((kRunTokens + kPanelRows) * pitch_)),
         max_(workspace.TakeFilled(lanes_, kNoLogit)),
+        energy_(workspace.TakeFilled(lanes_, 0.0F)),
         token_of_lane_(workspace.Take<Ints>(lanes_ / kLanes)),
         tile_(workspace.TakeFilled(
             kPageTokens * std::max(key_width_, value_width_), 0.0F)) {}
@@ -166,6 +167,12 @@ class ChunkAttention {
     }
     for (int i = 0; i < rows_ * key_width_; ++i) by_row_[i] *= spec_.scale;
     Transpose(by_row_, key_width_, lanes_, key_width_, queries_.plain, pitch_);
+    for (int i = 0; i < key_width_ * pitch_; i += pitch_) {
+      for (int lane = 0; lane < lanes_; lane += kLanes) {
+        const Floats query = Load(queries_.plain + i + lane);
+        Store(energy_ + lane, Fma(query, query, Load(energy_ + lane)));
+      }
+    }
     Rotate(Avx2Isa(), by_row_, rows_, key_width_);
     Transpose(by_row_, key_width_, lanes_, key_width_, queries_.rotated,
               pitch_);
@@ -187,6 +194,7 @@ class ChunkAttention {
       Multiply<Mode::kSet>({tile_, key_width_, 1, queries_[basis], logits,
                             pitch_, window.tokens, key_width_},
                            lanes_);
+      Discount(window, logits);
       CapAndMask(window, logits);
       logits += window.tokens * pitch_;
     }
@@ -194,13 +202,27 @@ class ChunkAttention {
     logits = logits_;
     for (const WindowView& window : windows) {
       Exponentiate(window.tokens, logits, sums);
-      const Basis basis =
-          DecodeTile(window.values, spec_.Shape(Role::kValues, window));
+      const int rows = DistinctRows(window);
+      for (int r = 0; rows < window.tokens && r < rows_; ++r) {
+        logits[r] = sums[r].sum;
+      }
+      const Basis basis = DecodeTile(
+          window.values, spec_.Shape(Role::kValues, window.position, rows));
       Multiply<Mode::kAdd>({tile_, 1, value_width_, logits, outputs_[basis],
-                            pitch_, value_width_, window.tokens},
+                            pitch_, value_width_, rows},
                            lanes_);
       logits += window.tokens * pitch_;
       sums += rows_;
+    }
+  }
+
+  void Discount(const WindowView& window, float* logits) const {
+    if (window.key_noise == 0) return;
+    for (int lane = 0; lane < lanes_; lane += kLanes) {
+      const Floats excess = Load(energy_ + lane) * (window.key_noise / 2);
+      for (int i = lane; i < window.tokens * pitch_; i += pitch_) {
+        Store(logits + i, Load(logits + i) - excess);
+      }
     }
   }
 
@@ -288,6 +310,7 @@ class ChunkAttention {
   const PerBasis outputs_;  // [value_width, pitch]
   float* const logits_;     // [kRunTokens, pitch]
   float* const max_;        // [lanes]
+  float* const energy_;     // [lanes]: the queries' squared norms.
   Ints* const token_of_lane_;
   float* const tile_;
 };

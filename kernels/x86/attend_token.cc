@@ -55,6 +55,7 @@ class TokenAttention {
         narrow_(workspace.Take<int8_t>(rows_ * key_width_)),
         narrow_step_(workspace.Take<float>(rows_)),
         narrow_total_(workspace.Take<float>(rows_)),
+        energy_(workspace.Take<float>(rows_)),
         logits_(workspace.Take<float>(kRunWindows * rows_ * kPageTokens)),
         rotated_output_(workspace.TakeFilled(rows_ * value_width_, 0.0F)),
         tile_(workspace.Take<float>(kTileFloats)) {}
@@ -86,9 +87,12 @@ class TokenAttention {
     for (int r = 0; r < rows_; ++r) {
       const float* query = rotated_ + r * key_width_;
       Floats largest = Splat(1e-30F);
+      Floats energy = Splat(0);
       for (int c = 0; c < key_width_; c += kLanes) {
         largest = Max(largest, Abs(Load(query + c)));
+        energy = Fma(Load(query + c), Load(query + c), energy);
       }
+      energy_[r] = SumLanes(energy);
       narrow_step_[r] = MaxLane(largest) / 127;
       Floats total = Splat(0);
       int8_t codes[kMaxDim];
@@ -121,6 +125,7 @@ class TokenAttention {
     for (int i = 0; i < count; ++i) {
       float* logits = logits_ + i * rows_ * kPageTokens;
       ComputeLogits(windows[first + i], ahead_of(i), logits);
+      Discount(windows[first + i].key_noise, logits);
       CapAndMask(windows[first + i], logits);
     }
     RaiseMaxima(count);
@@ -198,6 +203,14 @@ class TokenAttention {
     }
   }
 
+  void Discount(float key_noise, float* logits) const {
+    if (key_noise == 0) return;
+    for (int i = 0; i < rows_ * kPageTokens; i += kLanes) {
+      Store(logits + i,
+            Load(logits + i) - key_noise / 2 * energy_[i / kPageTokens]);
+    }
+  }
+
   void CapAndMask(const WindowView& window, float* logits) const {
     const int64_t begin = std::clamp<int64_t>(
         spec_.FirstVisible(task_.position) - window.position, 0, window.tokens);
@@ -262,15 +275,19 @@ class TokenAttention {
   void AddValues(const WindowView& window, const Page& ahead, float* logits,
                  WindowSums* sums) {
     PrefetchScales(ahead);
-    const Page page =
-        Readable(window.values, spec_.Shape(Role::kValues, window));
+    const int tokens = DistinctRows(window);
+    const Page page = Readable(
+        window.values, spec_.Shape(Role::kValues, window.position, tokens));
     ForRowGroups(page.format, rows_, [&](auto format, auto count, int row) {
       float* from = logits + row * kPageTokens;
       Exponentiate<format(), count()>(page, task_.max + row, from, sums + row);
+      for (int r = 0; tokens < window.tokens && r < count(); ++r) {
+        from[r * kPageTokens] = sums[row + r].sum;
+      }
       float* to = (IsHot(format()) ? task_.output : rotated_output_) +
                   row * value_width_;
       if constexpr (IsHot(format()) || format() == Format::kTide8) {
-        WideSum<format(), count()>(page.codes, page.row_bytes, window.tokens,
+        WideSum<format(), count()>(page.codes, page.row_bytes, tokens,
                                    value_width_, from, ahead.codes, to);
       } else {
         NarrowSum<TideBits(format()), count()>(page.codes, value_width_, from,
@@ -292,6 +309,7 @@ class TokenAttention {
   int8_t* const narrow_;
   float* const narrow_step_;
   float* const narrow_total_;
+  float* const energy_;          // [rows]: their squared norms.
   float* const logits_;          // [kRunWindows, rows, kPageTokens]
   float* const rotated_output_;  // [rows, value_width]: the tide pages' part.
   float* const tile_;

@@ -166,8 +166,8 @@ nb::class_<Options> BindFields(nb::module_& m, const char* name) {
 void BindOptions(nb::module_& m) {
   BindFields<LayerOptions>(m, "LayerOptions");
   nb::class_<HeadWeights>(m, "HeadWeights")
-      .def(nb::init<float, float, float>(), nb::arg("keys"), nb::arg("values"),
-           nb::arg("deletion"));
+      .def(nb::init<float, float, float, float>(), nb::arg("keys"),
+           nb::arg("values"), nb::arg("deletion"), nb::arg("lookup"));
   nb::class_<LayerProfile>(m, "LayerProfile")
       .def(nb::init<int, std::vector<HeadWeights>>());
   nb::class_<Profile>(m, "Profile")

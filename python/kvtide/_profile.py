@@ -1,4 +1,4 @@
-"""The file that `kvtide calibrate` writes; docs/calibration.md gives its format."""
+"""The file that `kvtide probe` and `calibrate` write; docs/calibration.md gives its format."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from kvtide import _core
 from kvtide._files import replacing
 from kvtide._text import read_json
 
-_FORMAT, _VERSION = "kvtide-profile", 1
+_FORMAT, _VERSION = "kvtide-profile", 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,7 @@ class HeadWeights:
     keys: float
     values: float
     deletion: float
+    lookup: float = 0.0  # Unknown.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,26 @@ class Profile:
     kv_types: str
     nvm4_levels: list[float]
     layers: list[LayerProfile]
+
+    @property
+    def has_lookups(self) -> bool:
+        return any(head.lookup for layer in self.layers for head in layer.heads)
+
+    def with_lookups(self, probed: "Profile") -> "Profile":
+        """Unchanged if the layers differ; a cache then refuses it."""
+        if [len(one.heads) for one in self.layers] != [len(one.heads) for one in probed.layers]:
+            return self
+        layers = [
+            dataclasses.replace(
+                layer,
+                heads=[
+                    dataclasses.replace(head, lookup=known.lookup)
+                    for head, known in zip(layer.heads, other.heads, strict=True)
+                ],
+            )
+            for layer, other in zip(self.layers, probed.layers, strict=True)
+        ]
+        return dataclasses.replace(self, layers=layers)
 
     def write(self, path: Path) -> None:
         document = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
@@ -50,14 +71,12 @@ class Profile:
 
 
 def _from_json(document: dict[str, Any]) -> Profile:
+    fields = ["keys", "values", "deletion"] + ["lookup"] * (document["version"] > 1)
     layers = [
         LayerProfile(
             layer["number"],
             layer["head_dim"],
-            [
-                HeadWeights(head["keys"], head["values"], head["deletion"])
-                for head in layer["heads"]
-            ],
+            [HeadWeights(*(head[name] for name in fields)) for head in layer["heads"]],
         )
         for layer in document["layers"]
     ]
@@ -76,10 +95,10 @@ def read_profile(source: Any) -> Profile:
     document = read_json(path)
     if document.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a profile; make one with kvtide calibrate")
-    if document.get("version") != _VERSION:
+    if document.get("version") not in (1, _VERSION):
         raise ValueError(
             f"the profile {path} is of version {document.get('version')!r}, but this kvtide "
-            f"reads {_VERSION}; use a newer kvtide"
+            f"reads 1 and {_VERSION}; use a newer kvtide"
         )
     try:
         return _from_json(document)

@@ -13,9 +13,10 @@ class Stats(Mapping[str, int]):
     """The counters of one sequence, as attributes or as a mapping.
 
     Windows are counted for each layer and KV head. `used_bytes` is the sum of the hot, warm and
-    overhead bytes. `scratch_bytes` and `backing_bytes` are outside the budget. `tokens_seen` is
-    the length of the longest layer, and `whole_tokens` of the shortest: they differ between steps
-    only if one has stopped half way. No token from `sealed_tokens` on has lost a bit.
+    overhead bytes. `scratch_bytes`, `backing_bytes` and `index_bytes` are outside the budget.
+    `tokens_seen` is the length of the longest layer, and `whole_tokens` of the shortest: they
+    differ between steps only if one has stopped half way. No token from `sealed_tokens` on has
+    lost a bit.
     """
 
     tokens_seen: int
@@ -39,6 +40,9 @@ class Stats(Mapping[str, int]):
     backing_read_bytes: int
     backing_faults: int
     whole_tokens: int = 0
+    indexed_windows: int = 0
+    index_bytes: int = 0
+    index_limit_bytes: int = 0
 
     def __getitem__(self, name: str) -> int:
         value: int = vars(self)[name]
@@ -57,7 +61,8 @@ class TierSpan:
 
     Attributes:
         tier: "hot", "warm" or "cold".
-        key_type: The keys' format; empty if cold. Likewise `value_type`.
+        key_type: The keys' format; empty if cold. Likewise `value_type`, which is "mean" for a
+            window that is only in the backing store and its index.
         score: The attention that a living window has drawn, over all queries so far and the query
             heads of its group.
         bytes: The size of its pages.

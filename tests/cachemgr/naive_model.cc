@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/half.h"
 #include "tests/support/rig.h"
 #include "tests/support/rows.h"
 
@@ -22,14 +23,37 @@ void Append(std::vector<float>& to, std::span<const float> more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 
+constexpr char kMean[] = "mean";  // The values of a window in the index.
+
+std::vector<float> MeanRow(std::span<const float> rows, int dim) {
+  std::vector<float> mean(dim);
+  for (size_t i = 0; i < rows.size(); ++i) mean[i % dim] += rows[i] / 32;
+  return mean;
+}
+
+float NoiseOfTwoBits(std::span<const float> keys, int dim) {
+  const std::vector<float> mean = MeanRow(keys, dim);
+  double variance = 0;
+  for (size_t i = 0; i < keys.size(); ++i)
+    variance += std::pow(keys[i] - mean[i % dim], 2) / keys.size();
+  return static_cast<float>(0.133 * variance);
+}
+
 }  // namespace
 
 void NaiveModel::Side::Become(const std::string& name,
                               const kernels::PageShape& shape,
                               bool keep_codes) {
   if (std::exchange(type, name) == name) return;
+  if (name == kMean) {
+    std::vector<float> mean = MeanRow(exact, shape.dim);
+    for (float& x : mean) x = kernels::FromBF16(kernels::ToBF16(x));
+    rows.clear();
+    for (int t = 0; t < shape.tokens; ++t) Append(rows, mean);
+    return;
+  }
   const kernels::Format format = kernels::FormatNamed(name).value();
-  if (IsHot(format) && page.has_value()) {
+  if (IsHot(format) && (page.has_value() || !exact.empty())) {
     rows = exact.empty() ? page->As(Coder(), format).Decode(Coder()) : exact;
     kept = keep_codes ? page : std::nullopt;
     page.reset();
@@ -74,13 +98,14 @@ void NaiveModel::Store(int layer, int head, const Call& call) {
   }
 }
 
-std::set<int64_t> NaiveModel::Recalled(int layer, int head,
-                                       const Cache& cache) {
-  std::set<int64_t> recalled;
+std::multiset<int64_t> NaiveModel::Recalled(int layer, int head,
+                                            const Cache& cache) {
+  std::multiset<int64_t> recalled;
   const std::vector<TierSpan> spans = cache.Tiers(layer, head).value();
   for (const TierSpan& span : spans) {
-    if (span.backed && span.recalls > heads_[{layer, head}][span.start].recalls)
-      recalled.insert(span.start);
+    if (!span.backed) continue;
+    const int64_t before = heads_[{layer, head}][span.start].recalls;
+    for (int64_t i = before; i < span.recalls; ++i) recalled.insert(span.start);
   }
   return recalled;
 }
@@ -89,15 +114,22 @@ void NaiveModel::Attend(int layer, const Call& call, const Cache& cache) {
   const LayerOptions& shape = options_.layers[layer];
   const int group = shape.query_heads / shape.kv_heads;
   std::vector<float> expected(call.output.data.size());
+  // On the CPU, the queries of one window are a block, if they are enough.
+  const int64_t last = lengths_[layer] + call.keys.tokens - 1;
+  const bool recall_alike =
+      !OnCpu() || call.keys.tokens == 1 || recalls_ == cache.stats().recalls ||
+      (StartOf(last) <= lengths_[layer] && call.keys.tokens * group >= 8);
   for (int h = 0; h < shape.kv_heads; ++h) {
     Store(layer, h, call);
-    const std::set<int64_t> recalled = Recalled(layer, h, cache);
+    const std::multiset<int64_t> recalled = Recalled(layer, h, cache);
+    const std::vector<float> noises = KeyNoises(layer, h, recalled);
     recalls_ += std::ssize(recalled);
     const KeptRows rows = Rows(layer, h, recalled);
     for (int t = 0; t < call.keys.tokens; ++t) {
       for (int q = h * group; q < (h + 1) * group; ++q) {
-        const auto [output, weights] = DenseAttention(
-            shape, q, call.queries.Row(t, q), lengths_[layer] + t, rows);
+        const auto [output, weights] =
+            DenseAttention(shape, q, call.queries.Row(t, q),
+                           lengths_[layer] + t, rows, noises);
         std::ranges::copy(
             output, &expected[(t * shape.query_heads + q) * output.size()]);
         auto weight = weights.begin();
@@ -108,12 +140,13 @@ void NaiveModel::Attend(int layer, const Call& call, const Cache& cache) {
     }
   }
   lengths_[layer] += call.keys.tokens;
-  if (recalls_ == cache.stats().recalls) {
+  if (recall_alike && recalls_ == cache.stats().recalls) {
     EXPECT_LT(RelativeError(call.output.data, expected), 0.02);
     return;
   }
-  // A window was recalled and then deleted, and nothing tells which.
-  EXPECT_LT(std::exchange(recalls_, cache.stats().recalls),
+  // Nothing tells which block recalled a window, or which one was recalled and
+  // then deleted.
+  EXPECT_LE(std::exchange(recalls_, cache.stats().recalls),
             cache.stats().recalls);
   for (int h = 0; h < shape.kv_heads; ++h) {
     for (auto& [first, window] : heads_[{layer, h}]) window.score = NAN;
@@ -188,6 +221,10 @@ void NaiveModel::Recode(int layer, int64_t first, Window& window,
       keep_codes);
   window.values.Become(values, {Role::kValues, window.tokens, shape.value_dim},
                        keep_codes);
+  // The index keeps no score, so a window that comes back begins a new one.
+  if (window.key_noise > 0 || values == kMean) window.score = 0;
+  window.key_noise =
+      values == kMean ? NoiseOfTwoBits(window.keys.exact, shape.head_dim) : 0;
 }
 
 void NaiveModel::FollowWindow(int layer, Window& window, const TierSpan& span) {
@@ -250,9 +287,21 @@ void NaiveModel::Follow(const Cache& cache) {
   EXPECT_LE(stats.used_bytes, stats.peak_bytes);
   EXPECT_TRUE(has_slots_ || stats.peak_bytes <= stats.budget_bytes);
   EXPECT_LE(stats.backing_bytes, stats.backing_limit_bytes);
+  EXPECT_LE(stats.index_bytes, stats.index_limit_bytes);
 }
 
-KeptRows NaiveModel::Rows(int layer, int head, const std::set<int64_t>& exact) {
+std::vector<float> NaiveModel::KeyNoises(int layer, int head,
+                                         const std::multiset<int64_t>& exact) {
+  std::vector<float> noises;
+  for (const auto& [first, window] : heads_[{layer, head}]) {
+    noises.insert(noises.end(), window.tokens,
+                  exact.contains(first) ? 0 : window.key_noise);
+  }
+  return noises;
+}
+
+KeptRows NaiveModel::Rows(int layer, int head,
+                          const std::multiset<int64_t>& exact) {
   KeptRows rows;
   for (const auto& [first, window] : heads_[{layer, head}]) {
     for (int t = 0; t < window.tokens; ++t) rows.positions.push_back(first + t);

@@ -62,6 +62,7 @@ class NaiveModel {
     Side values;
     double score = 0;  // NaN to take the cache's.
     int64_t recalls = 0;
+    float key_noise = 0;  // While it is in the store's index.
   };
 
   using Windows = std::map<int64_t, Window>;  // By first position; sinks too.
@@ -69,8 +70,11 @@ class NaiveModel {
   int64_t StartOf(int64_t position) const;
   bool MustBeKept(int layer, int64_t first, int64_t end) const;
   void Store(int layer, int head, const Call& call);
-  std::set<int64_t> Recalled(int layer, int head, const Cache& cache);
-  KeptRows Rows(int layer, int head, const std::set<int64_t>& exact = {});
+  // A window is there once for each block of queries that recalled it.
+  std::multiset<int64_t> Recalled(int layer, int head, const Cache& cache);
+  KeptRows Rows(int layer, int head, const std::multiset<int64_t>& exact = {});
+  std::vector<float> KeyNoises(int layer, int head,
+                               const std::multiset<int64_t>& exact);
   void Recode(int layer, int64_t first, Window& window, const std::string& keys,
               const std::string& values, bool keep_codes);
   void FollowDeletion(int layer, Windows& windows, const TierSpan& span);

@@ -143,7 +143,8 @@ TEST_F(OtherRelease, AnUnknownRungMattersOnlyIfAWindowIsOnIt) {
   EXPECT_EQ(test::Fingerprint(Load(eight_bits, unknown).value()),
             test::Fingerprint(cache_));
   EXPECT_THAT(Load(two_bits, unknown).status(),
-              FailsWith(StatusCode::kUnimplemented, "the rung tide3/"));
+              FailsWith(StatusCode::kUnimplemented,
+                        "tide3, which this kvtide does not"));
 }
 
 TEST_F(OtherRelease, AnUnknownOptionIsRefused) {

@@ -12,18 +12,23 @@
 namespace kvtide::eviction {
 namespace {
 
+using ::testing::AnyOf;
+using ::testing::Each;
 using ::testing::ElementsAre;
+using ::testing::Ne;
 
 // One layer whose heads each have `windows` full windows.
 class Table {
  public:
   Table(const char* policy, const LayerShape& shape, int64_t budget_tokens,
-        int windows)
+        int windows, const std::vector<std::vector<float>>& lookups = {})
       : heads_(shape.kv_heads) {
     const PolicyKind& kind = *PolicyNamed(policy).value();
     const Geometry geometry = {kind.window_tokens, kind.default_sink_tokens,
                                32};
-    policy_ = kind.make({{shape}, geometry}).value();
+    policy_ =
+        kind.make({.layers = {shape}, .geometry = geometry, .lookups = lookups})
+            .value();
     policy_->SetBudget(budget_tokens * DenseTokenBytes(shape));
     tokens_ = geometry.Start(windows);
     for (auto& head : heads_) {
@@ -153,6 +158,28 @@ TEST(Adaptive, KeepsUnseenWindowsForAHeadThatLooksFarBack) {
   EXPECT_THAT(table.Rungs(0), ElementsAre(kCold, kCold, kCold, kCold, kCold,
                                           kCold, kCold, 3, kHot));
   EXPECT_THAT(table.Rungs(1), ElementsAre(3, 3, 3, 3, 3, 3, 3, 3, kHot));
+}
+
+TEST(Adaptive, KeepsEveryWindowOfAHeadThatHasLookedUpOnceOrWasProbedTo) {
+  for (const bool probed : {false, true}) {
+    Table table("adaptive", kTwoHeads, 1, 9, {{0, probed ? 0.2F : 0}});
+    // On average, head 0 gives far more to its old windows.
+    for (int i = 0; i < 9; ++i) table.window(0, i).far_square = 0.01F;
+    table.policy().Observe(
+        0, 1, {.queries = 2000, .lookup_fourth = probed ? 0.0 : 1.0});
+    table.Route(16 * 320 - 8 * 50);
+    EXPECT_EQ(table.Count(kCold), 8);
+    EXPECT_THAT(table.Rungs(1), Each(Ne(kCold)));
+  }
+}
+
+TEST(Adaptive, DeletesAWindowBeforeItsNoisyKeysStealAttention) {
+  Table table("adaptive", kTwoHeads, 1, 5);
+  for (int i = 0; i < 5; ++i)
+    table.window(0, i).key_variance = table.window(1, i).key_variance = 1000;
+  table.Route(8 * (320 - 50));
+  for (const int head : {0, 1})
+    EXPECT_THAT(table.Rungs(head), Each(AnyOf(kHot, 1, 2, kCold)));
 }
 
 TEST(Adaptive, TakesBitsFromAllBeforeDeletingAnyWhenItKnowsNothing) {

@@ -13,6 +13,14 @@ from kvtide._cli.native import REPLAY
 from sidecar import Server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """So that no test reads or writes the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVTIDE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def handbook():
     return Path(__file__).parents[2] / "examples" / "handbook.txt"

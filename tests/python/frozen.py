@@ -10,6 +10,7 @@ import kvtide
 
 POLICY_STATE = b"""value_energy filled_windows square_by_age pairs_by_age query_energy queries
     tokens_since_routing""".split()
+ADDED_SINCE = ["whole_tokens", "indexed_windows", "index_bytes", "index_limit_bytes"]
 
 
 def digest(parts):
@@ -31,7 +32,7 @@ def observe(path):
     cache = kvtide.Cache.load(path, model_id="sample", kernels="reference")
     shapes = cache._layers
     stats = dict(cache.stats())
-    for name in ("scratch_bytes", "whole_tokens"):  # The machine's, and one added since.
+    for name in ("scratch_bytes", *ADDED_SINCE):  # The first is the machine's.
         stats.pop(name, None)
     layers = range(len(shapes))
     spans = [[dataclasses.astuple(s) for head in cache.tiers(i) for s in head] for i in layers]

@@ -110,11 +110,16 @@ def test_replay_counts_recalls_as_recoveries(replay, native, real_trace, tmp_pat
     before, after = plain["policies"]["adaptive"], backed["policies"]["adaptive"]
     assert after["recalls"] > before["recalls"] == 0
     assert after["recovery_events"] == after["recalls"] + after["promotions"] + after["warm_hits"]
-    assert after["global_lir"] > before["global_lir"] == 0
     assert after["output_error"] < before["output_error"]
     assert backed["policies"]["qevict"] == plain["policies"]["qevict"]
     assert backed["verdict"]["provenance"]["backing"]
     assert native(real_trace, "--backing", tmp_path / "missing").returncode == 2
+
+
+def test_a_recall_ends_an_episode(replay, real_trace):
+    fixed = (real_trace, "--budget", "50%", "--policy", "fixed")
+    (plain,), (backed,) = replay(*fixed), replay(*fixed, "--backing", "memory")
+    assert backed["policies"]["fixed"]["global_lir"] > plain["policies"]["fixed"]["global_lir"] == 0
 
 
 def test_the_commands_take_it(command, folder, handbook):

@@ -13,7 +13,7 @@ from kvtide._calibrate import gradients
 from kvtide._calibrate.measurements import choose_types, reversed_types
 from kvtide._eval.passages import plant
 from kvtide.hf import TideCache
-from kvtide.hf._probe import probe
+from kvtide.hf._shapes import shapes_of
 
 FROZEN = TESTDATA / "profile-v1.json"
 SMOL = {"layers": 30, "query_heads": 9, "kv_heads": 3, "head_dim": 64}
@@ -41,7 +41,7 @@ def test_the_gradient_through_attention_is_autograds(family, monkeypatch):
     monkeypatch.setattr(gradients, "_loss", lambda logits, *_: logits.sin().sum())
     inputs = []
     model.get_input_embeddings().register_forward_hook(lambda *call: inputs.append(call[2]))
-    found, _ = gradients.sensitivities(model, probe(model)[0], passage, torch.Generator())
+    found, _ = gradients.sensitivities(model, shapes_of(model)[0], passage, torch.Generator())
     stock = inputs[-1].detach().clone().requires_grad_()
     model(inputs_embeds=stock, use_cache=False).logits[0, -150:].sin().sum().backward()
     assert (inputs[-1].grad - stock.grad).norm() < 1e-3 * stock.grad.norm()
@@ -126,7 +126,7 @@ def test_the_frozen_profile_opens_whole(real_trace, replay, native, tmp_path):
     for changes, cause in (
         ({}, "another model"),
         ({"layers": [{}]}, "damaged"),
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
     ):
         result = native(real_trace, "--profile", write(tmp_path / "profile", **changes))
         assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
@@ -136,7 +136,7 @@ def test_the_frozen_profile_opens_whole(real_trace, replay, native, tmp_path):
     ("changes", "options", "cause"),
     [
         ({"format": "other"}, {}, "not a profile"),
-        ({"version": 2}, {}, "use a newer kvtide"),
+        ({"version": 3}, {}, "use a newer kvtide"),
         ({"layers": [{}]}, {}, "lacks 'number'"),
         ({"kv_types": 4}, {}, "wrong type"),
         ({"layers": []}, {}, "another model: it has 0 layers, not 1"),

@@ -27,12 +27,15 @@ double RelativeError(std::span<const float> actual,
 
 DenseResult DenseAttention(const LayerOptions& layer, int query_head,
                            std::span<const float> query, int64_t position,
-                           const KeptRows& rows) {
+                           const KeptRows& rows,
+                           std::span<const float> key_noises) {
   constexpr double kNever = -std::numeric_limits<double>::infinity();
   const double sink =
       layer.sink_logits.empty() ? kNever : layer.sink_logits[query_head];
   std::vector<double> weights(rows.positions.size(), kNever);
   double max = sink;
+  double energy = 0;
+  for (const double q : query) energy += q * q * layer.scale * layer.scale;
   for (size_t i = 0; i < weights.size(); ++i) {
     const int64_t age = position - rows.positions[i];
     if (age < 0 || (layer.sliding_window > 0 && age >= layer.sliding_window))
@@ -42,6 +45,7 @@ DenseResult DenseAttention(const LayerOptions& layer, int query_head,
       logit += double{query[c]} * rows.keys[i * layer.head_dim + c];
     }
     logit *= layer.scale;
+    if (!key_noises.empty()) logit -= key_noises[i] * energy / 2;
     if (layer.soft_cap > 0)
       logit = layer.soft_cap * std::tanh(logit / layer.soft_cap);
     max = std::max(max, weights[i] = logit);

@@ -52,10 +52,11 @@ struct DenseResult {
 };
 
 // One query head's attention over `rows`, in doubles. `layer` must have its
-// defaults filled in.
+// defaults filled in. There is a WindowView::key_noise for each row, or none.
 DenseResult DenseAttention(const LayerOptions& layer, int query_head,
                            std::span<const float> query, int64_t position,
-                           const KeptRows& rows);
+                           const KeptRows& rows,
+                           std::span<const float> key_noises = {});
 
 }  // namespace kvtide::test
 

@@ -36,7 +36,7 @@ bool Head::Result::operator==(const Result& other) const {
         result.output.data,
         Column(result.report, windows.size(), &WindowMass::mass),
         Column(result.report, windows.size(), &WindowMass::far_square),
-        totals.square_by_age, totals.query_energy);
+        totals.square_by_age, totals.query_energy, totals.lookup_fourth);
   };
   return parts(*this) == parts(other);
 }
@@ -112,16 +112,23 @@ Head::Result Head::Expected() const {
   Result result = Blank();
   result.report.windows.resize(list_.views.size());
   for (int t = 0; t < queries_.tokens; ++t) {
+    double lookup = 0;
     for (int h = 0; h < queries_.heads; ++h) {
       const auto [output, weights] =
           DenseAttention(layer_, h, queries_.Row(t, h), position_ + t, rows_);
       std::ranges::copy(output, result.output.Row(t, h).begin());
       AddWeights(weights, position_ + t, result.report);
+      for (size_t row = 4 + 32; row < weights.size(); ++row) {
+        const int64_t age =
+            (position_ + t - 4) / 32 - (rows_.positions[row] - 4) / 32;
+        if (age >= 8) lookup += weights[row] * weights[row];
+      }
       for (const float q : queries_.Row(t, h)) {
         result.report.totals.query_energy +=
             std::pow(q * layer_.scale, 2) / queries_.heads;
       }
     }
+    result.report.totals.lookup_fourth += std::pow(lookup, 4);
   }
   return result;
 }
@@ -182,12 +189,17 @@ absl::Status Head::Check(const Result& result, double tolerance) const {
   const auto energy = [](const Result& r) {
     return Floats({&r.report.totals.query_energy, 1});
   };
+  const auto lookup = [](const Result& r) {
+    return std::vector{
+        static_cast<float>(std::pow(r.report.totals.lookup_fourth, 0.25))};
+  };
   compare("the output", output, tolerance);
   compare("mass", column(&WindowMass::mass), tolerance);
   compare("peak", column(&WindowMass::peak), 2 * tolerance);
   compare("far_square", column(&WindowMass::far_square), 2 * tolerance);
   compare("square_by_age", squares, 2 * tolerance);
   if (scene_.sliding_window == 0) compare("pairs_by_age", pairs, 1e-6);
+  compare("the look-up", lookup, 4 * tolerance);
   compare("query_energy", energy, 1e-5);
   return status;
 }

@@ -1,6 +1,7 @@
 #include "cachemgr/internal/backing/exact_pages.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace kvtide::internal {
 namespace {
@@ -10,19 +11,46 @@ using kernels::WindowView;
 
 constexpr int64_t kMostLeavingBytes = 512 << 10;
 // An entry in a list that may be half empty, and its record.
-constexpr int64_t kBytesPerEntry = 128;
+constexpr int64_t kBytesPerEntry = 144;
+
+// Of recalled pages, to spare the disk: most are wanted again within few steps.
+int64_t KeptBytes(int64_t budget_bytes) {
+  return std::clamp<int64_t>(budget_bytes / 4, 1 << 20, 256 << 20);
+}
 
 }  // namespace
 
 ExactPages::ExactPages(const Layout& layout, kernels::Backend& backend,
-                       std::shared_ptr<BackingStore> store, int64_t limit_bytes)
+                       std::shared_ptr<BackingStore> store,
+                       const Limits& limits)
     : layout_(&layout),
       backend_(&backend),
       store_(std::move(store)),
-      limit_bytes_(limit_bytes) {
+      index_(layout, backend) {
+  RaiseLimits(limits);
   if (store_ == nullptr) return;
   for (const LayerLayout& layer : layout.layers)
     entries_.emplace_back(layer.kv_heads);
+}
+
+void ExactPages::RaiseLimits(const Limits& limits) {
+  limit_bytes_ = limits.backing_bytes;
+  if (store_ != nullptr) store_->KeepUpTo(KeptBytes(limits.budget_bytes));
+}
+
+bool ExactPages::indexes() const {
+  return store_ != nullptr && index_.searchable() &&
+         layout_->accounting == eviction::Accounting::kMakesRoom;
+}
+
+int64_t ExactPages::index_limit_bytes() const {
+  int64_t most = index_.bytes();
+  for (int l = 0; indexes() && l < std::ssize(layout_->layers); ++l) {
+    most =
+        std::max(most, kernels::CeilDiv<int64_t>(limit_bytes_, PageBytes(l)) *
+                           index_.EntryBytes(l));
+  }
+  return most;
 }
 
 int64_t ExactPages::scratch_bytes() const {
@@ -99,9 +127,34 @@ void ExactPages::Adopt(const WindowId& id, std::span<const std::byte> page,
   ++pages_;
 }
 
+void ExactPages::Index(const WindowId& id) {
+  const auto page = Read(id);
+  if (!page.has_value()) return;
+  const eviction::Geometry& geometry = layout_->geometry;
+  index_.Add(
+      id, ViewOf(id.layer, {geometry.Start(id.index), geometry.window_tokens},
+                 *page));
+}
+
+std::optional<std::span<const std::byte>> ExactPages::Peek(
+    const WindowId& id, std::span<std::byte> room) const {
+  return store_->GetAndKeep(*Find(id)->record, room);
+}
+
+void ExactPages::ReadAhead(const WindowId& id) const {
+  if (const Entry* entry = Find(id)) store_->ReadAhead(*entry->record);
+}
+
+void ExactPages::CountRecall(const WindowId& id) {
+  ++counts_.recalls;
+  counts_.read_bytes += PageBytes(id.layer);
+  ++Place(id)->recalls;
+}
+
 std::optional<std::span<const std::byte>> ExactPages::Read(const WindowId& id) {
   const Entry* entry = Find(id);
   if (entry == nullptr) return std::nullopt;
+  room_.resize(PageBytes(id.layer));
   const auto page = store_->Get(*entry->record, room_);
   if (!page.has_value()) Drop(id);
   return page;
@@ -133,8 +186,19 @@ void ExactPages::Drop(const WindowId& id) {
   const auto entry = Place(id);
   if (entry->record->lost()) ++counts_.faults;
   entries_[id.layer][id.head].erase(entry);
+  index_.Erase(id);
   bytes_ -= PageBytes(id.layer);
   --pages_;
+}
+
+void ExactPages::DropIndexed(int layer, int head, WindowRange range) {
+  std::vector<int32_t> dropped;
+  for (const WindowIndex::Entry& entry : index_.entries(layer, head)) {
+    if (entry.index >= range.end) break;
+    if (entry.index >= range.first) dropped.push_back(entry.index);
+  }
+  for (const int32_t index : std::views::reverse(dropped))
+    Drop({layer, head, index});
 }
 
 void ExactPages::DropLost() {

@@ -82,6 +82,11 @@ class FileMedium final : public Medium {
     return room;
   }
 
+  void ReadAhead(int64_t offset, int bytes) override {
+    std::ignore =
+        posix_fadvise(file_.get(), offset, bytes, POSIX_FADV_WILLNEED);
+  }
+
   void Clear() override { std::ignore = ftruncate(file_.get(), 0); }
 
  private:

@@ -31,6 +31,8 @@ class Medium {
   // Gives as many bytes as `room` has: in there, or where they already lie.
   virtual absl::StatusOr<std::span<const std::byte>> Read(
       int64_t offset, std::span<std::byte> room) = 0;
+  // Says that a Read will come, which the medium may begin on. It never waits.
+  virtual void ReadAhead(int64_t /*offset*/, int /*bytes*/) {}
   // Gives all its space back.
   virtual void Clear() = 0;
 };

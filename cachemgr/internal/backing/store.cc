@@ -53,6 +53,10 @@ void BackingStore::Release(const Record& record) {
     const auto write = std::ranges::find(queue_, &record, &Write::record);
     if (write != queue_.end()) write->record = nullptr;
   }
+  if (record.kept_.has_value()) {
+    kept_bytes_ -= record.size_;
+    kept_.erase(*record.kept_);
+  }
   holes_[record.size_].push_back(record.offset_);
   if (--records_ > 0) return;
   changed_.wait(lock, [&] { return queue_.empty() || records_ > 0; });
@@ -67,7 +71,7 @@ void BackingStore::Lose(Record& record, const absl::Status& cause) {
   if (losses_++ > 0) return;
   std::cerr << absl::StrCat(
       "kvtide: warning: the backing store has failed (", cause.message(),
-      "), so some windows keep only their warm pages; see backing_faults in "
+      "), so some windows have lost their exact pages; see backing_faults in "
       "the statistics\n");
 }
 
@@ -113,25 +117,59 @@ void BackingStore::WriteQueued() {
   }
 }
 
-bool BackingStore::CopyQueued(const Record& record,
-                              std::vector<std::byte>& room) {
-  if (!record.queued_) return false;
+// From what is still to be written, or what has been kept.
+bool BackingStore::CopyHeld(const Record& record, std::span<std::byte> room) {
+  if (!is_file()) return false;
   const std::lock_guard lock(mutex_);
+  if (record.kept_.has_value()) {
+    kept_.splice(kept_.begin(), kept_, *record.kept_);
+    std::ranges::copy(kept_.front().bytes, room.begin());
+    return true;
+  }
+  if (!record.queued_) return false;
   const auto write = std::ranges::find(queue_, &record, &Write::record);
-  if (write != queue_.end()) room = write->bytes;
+  if (write != queue_.end()) std::ranges::copy(write->bytes, room.begin());
   return write != queue_.end();
 }
 
 std::optional<std::span<const std::byte>> BackingStore::Get(
-    Record& record, std::vector<std::byte>& room) {
-  if (CopyQueued(record, room)) return room;
+    Record& record, std::span<std::byte> room) {
+  if (CopyHeld(record, room)) return room;
   if (record.lost()) return std::nullopt;
-  room.resize(record.size_);
   const auto bytes = medium_->Read(record.offset_, room);
   if (bytes.ok() && Checksum(*bytes) == record.checksum_) return *bytes;
   Lose(record, bytes.ok() ? absl::DataLossError("a checksum is wrong")
                           : bytes.status());
   return std::nullopt;
+}
+
+std::optional<std::span<const std::byte>> BackingStore::GetAndKeep(
+    Record& record, std::span<std::byte> room) {
+  const auto bytes = Get(record, room);
+  if (!is_file() || !bytes.has_value()) return bytes;
+  const std::lock_guard lock(mutex_);
+  if (record.kept_.has_value()) return bytes;
+  kept_.push_front({&record, {bytes->begin(), bytes->end()}});
+  record.kept_ = kept_.begin();
+  record.read_ahead_ = true;
+  for (kept_bytes_ += record.size_; kept_bytes_ > most_kept_bytes_;
+       kept_.pop_back()) {
+    Record& oldest = *kept_.back().record;
+    kept_bytes_ -= oldest.size_;
+    oldest.kept_.reset();
+    oldest.read_ahead_ = false;
+  }
+  return bytes;
+}
+
+void BackingStore::KeepUpTo(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  most_kept_bytes_ = std::max<int64_t>(most_kept_bytes_, bytes);
+}
+
+void BackingStore::ReadAhead(Record& record) {
+  if (record.queued_ || record.read_ahead_.exchange(true)) return;
+  medium_->ReadAhead(record.offset_, record.size_);
 }
 
 }  // namespace kvtide::internal

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -25,6 +26,8 @@ namespace kvtide::internal {
 // such failure is told on standard error. Thread-safe; no lock is held while
 // the medium is read or written.
 class BackingStore {
+  struct Kept;
+
  public:
   // Put waits while this much is still to be written.
   static constexpr int64_t kQueueBytes = 8 << 20;
@@ -49,6 +52,8 @@ class BackingStore {
     const uint32_t checksum_;
     std::atomic<bool> lost_ = false;
     std::atomic<bool> queued_ = false;
+    std::atomic<bool> read_ahead_ = false;
+    std::optional<std::list<Kept>::iterator> kept_;  // Under the store's mutex.
   };
 
   explicit BackingStore(std::unique_ptr<Medium> medium)
@@ -59,16 +64,27 @@ class BackingStore {
 
   // At most kMediumChunkBytes. A file is written to later.
   std::shared_ptr<Record> Put(std::vector<std::byte> bytes);
-  // Nothing if it is lost. The bytes may be in `room`, and last until the next
-  // call.
+  // Nothing if it is lost. The bytes are in `room`, which has their size, or
+  // else last as long as the record.
   std::optional<std::span<const std::byte>> Get(Record& record,
-                                                std::vector<std::byte>& room);
+                                                std::span<std::byte> room);
+  // As Get, for a record that will be wanted again. Of those from a file, the
+  // latest stay in memory.
+  std::optional<std::span<const std::byte>> GetAndKeep(
+      Record& record, std::span<std::byte> room);
+  // Lets at least so many bytes stay.
+  void KeepUpTo(int64_t bytes);
+  void ReadAhead(Record& record);
+
+  bool is_file() const { return medium_->is_file(); }
 
   // Whether this is a child of fork(2), and the medium is its parent's file.
   // The store must then be neither used nor destroyed.
   bool inherited() const { return inherited_; }
   int64_t losses() const { return losses_; }
-  int64_t scratch_bytes() const { return medium_->is_file() ? kQueueBytes : 0; }
+  int64_t scratch_bytes() const {
+    return is_file() ? kQueueBytes + most_kept_bytes_ : 0;
+  }
 
  private:
   struct Write {
@@ -77,14 +93,20 @@ class BackingStore {
     std::vector<std::byte> bytes;
   };
 
+  struct Kept {
+    Record* record;
+    std::vector<std::byte> bytes;
+  };
+
   int64_t Place(int size);
   void Release(const Record& record);
   void Lose(Record& record, const absl::Status& cause);
-  bool CopyQueued(const Record& record, std::vector<std::byte>& room);
+  bool CopyHeld(const Record& record, std::span<std::byte> room);
   void WriteQueued();
 
   const std::unique_ptr<Medium> medium_;
   std::atomic<int64_t> losses_ = 0;
+  std::atomic<int64_t> most_kept_bytes_ = 0;
   bool inherited_ = false;
 
   std::mutex mutex_;  // Guards what follows.
@@ -97,6 +119,8 @@ class BackingStore {
   // first stays here while it is being written.
   std::deque<Write> queue_;
   int64_t queued_bytes_ = 0;
+  std::list<Kept> kept_;  // The latest first.
+  int64_t kept_bytes_ = 0;
   bool stopping_ = false;
 
   AfterFork after_fork_{[this] { inherited_ = medium_->is_file(); }};

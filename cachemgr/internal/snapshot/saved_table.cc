@@ -99,18 +99,21 @@ bool NumbersAreSound(const SavedTable& saved, const Layout& layout) {
          IsCount(saved.counts.promoted_bytes);
 }
 
+bool HasSlidOut(const PageTable& table, int l, int32_t index) {
+  const LayerTable& layer = table.layers()[l];
+  return index < layer.slid_windows ||
+         (index < FirstReachable(table, l, layer.tokens) &&
+          index >= table.layout().geometry.Windows(table.FewestTokens()));
+}
+
 bool RungsAreSound(const PageTable& table, int l, const HeadTable& head) {
   const Layout& layout = table.layout();
   const LayerTable& layer = table.layers()[l];
   const int32_t open = layout.geometry.FullWindows(layer.tokens);
   const int32_t recent = layout.new_policy->FirstRecent(layer.tokens);
-  const int32_t whole = layout.geometry.Windows(table.FewestTokens());
-  const int32_t reachable = FirstReachable(table, l, layer.tokens);
   const bool keeps_all = layout.accounting == eviction::Accounting::kKeepsAll;
   const auto is_sound = [&](const Window& w) {
-    if (w.index < layer.slid_windows ||
-        (w.index >= whole && w.index < reachable))
-      return false;
+    if (HasSlidOut(table, l, w.index)) return false;
     if (w.pinned || w.index == open) return w.rung == kHot;
     return !(keeps_all && w.index < recent && w.rung == kHot);
   };
@@ -187,6 +190,17 @@ const Window* FullWindow(const PageTable& table, const WindowId& id) {
   const HeadTable& head = table.head(id.layer, id.head);
   const auto slot = head.Find(id.index);
   return slot.has_value() ? &head.windows[*slot] : nullptr;
+}
+
+bool CanBeIndexed(const PageTable& table, const WindowId& id) {
+  const Layout& layout = table.layout();
+  return layout.accounting == eviction::Accounting::kMakesRoom &&
+         CheckHead(layout, id.layer, id.head).ok() &&
+         !HasSlidOut(table, id.layer, id.index) &&
+         id.index <
+             layout.new_policy->FirstRecent(table.layers()[id.layer].tokens) &&
+         CountPinned(table.pins(), {id.index, id.index + 1}) == 0 &&
+         FullWindow(table, id) == nullptr;
 }
 
 void ReadPins(SnapshotReader& reader, SavedTable& saved) {

@@ -43,6 +43,8 @@ absl::Status RestorePolicy(const SavedTable& saved, eviction::Policy& policy);
 
 // Null unless the window is living and full.
 const eviction::Window* FullWindow(const PageTable& table, const WindowId& id);
+// Whether a backing store's index may hold the window.
+bool CanBeIndexed(const PageTable& table, const WindowId& id);
 
 // These are alike in every version.
 void ReadPins(SnapshotReader& reader, SavedTable& saved);

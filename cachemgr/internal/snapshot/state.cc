@@ -31,30 +31,43 @@ void ForEachBlock(PageTable& table, Visit visit) {
   });
 }
 
-// Each page follows a 1, and a 0 ends them: a page may turn out to be lost.
+// Each page follows a mark, and not a count, as it may turn out to be lost.
+enum Mark : uint8_t { kEnd, kInTable, kInIndex };
+
 void WriteExactPages(ExactPages& exact, SnapshotWriter& writer) {
   for (const WindowId& id : exact.List()) {
     const auto page = exact.Read(id);
     if (!page.has_value()) continue;
-    writer(uint8_t{1}, id.layer, id.head, id.index, exact.Find(id)->recalls);
+    const WindowIndex::Entry* indexed = exact.index().Find(id);
+    writer(uint8_t{indexed == nullptr ? kInTable : kInIndex}, id.layer, id.head,
+           id.index, exact.Find(id)->recalls);
+    if (indexed != nullptr) writer(indexed->wanted_until);
     std::ranges::copy(*page, writer.Extend(page->size()).begin());
   }
   const auto [recalls, read_bytes, faults] = exact.counts();
-  writer(uint8_t{0}, recalls, read_bytes, faults);
+  writer(uint8_t{kEnd}, recalls, read_bytes, faults);
 }
 
 bool ReadExactPages(SnapshotReader& reader, const PageTable& table,
                     ExactPages& exact) {
-  for (uint8_t more = 0; reader(more), more != 0;) {
+  for (uint8_t mark = kEnd; reader(mark), mark != kEnd;) {
     WindowId id;
     int64_t recalls = 0;
     reader(id.layer, id.head, id.index, recalls);
-    if (FullWindow(table, id) == nullptr || !exact.Wants(id) ||
-        !IsCount(recalls))
+    int64_t wanted_until = 0;
+    if (mark == kInIndex) reader(wanted_until);
+    const bool placed = mark == kInIndex ? CanBeIndexed(table, id)
+                                         : FullWindow(table, id) != nullptr;
+    if (!placed || !exact.Wants(id) || !IsCount(recalls) ||
+        !IsCount(wanted_until))
       return false;
     const auto page = reader.Bytes(exact.PageBytes(id.layer));
     if (!reader.ok()) return false;
     exact.Adopt(id, page, recalls);
+    if (mark != kInIndex) continue;
+    const TokenRun run = table.RunOf(id.layer, {.index = id.index});
+    exact.index().Add(id, exact.ViewOf(id.layer, run, page)).wanted_until =
+        wanted_until;
   }
   auto& [recalls, read_bytes, faults] = exact.counts();
   reader(recalls, read_bytes, faults);

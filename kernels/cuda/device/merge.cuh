@@ -21,6 +21,7 @@ struct MergeShared {
   float square_by_age[kAgeBuckets][kColumns];
   float pairs_by_age[kAgeBuckets][kColumns];
   float query_energy[kColumns];
+  float lookup_fourth[kColumns];
   float magnitudes[kInputs][kColumns];
 };
 
@@ -111,6 +112,29 @@ KVTIDE_DEVICE void TallyWindow(const QueryBlock& block, int w,
       static_cast<float>(job.spec.window_tokens);
 }
 
+// By one warp.
+KVTIDE_DEVICE void TallyLookup(const QueryBlock& block, int token,
+                               MergeShared& shared) {
+  const Job& job = At(block.job);
+  const int group = job.queries.heads;
+  const int64_t query_page = job.spec.PageOf(job.position + block.first_token);
+  float lookup[1] = {0};
+  for (int w = Lane(); w < block.windows; w += kLanes) {
+    const int64_t position = WindowOf(job, block.first_window + w).position;
+    if (!IsLookup(query_page, job.spec.PageOf(position))) continue;
+    for (int row = token * group; row < (token + 1) * group; ++row) {
+      const RowSum all = At(block.row_sums, row);
+      const WindowSums own =
+          At(block.window_sums, int64_t{row} * block.windows + w);
+      const float share = Exp(own.max - all.max) / all.sum;
+      lookup[0] += own.square * share * share;
+    }
+  }
+  WarpSum(lookup);
+  const float square = lookup[0] * lookup[0];
+  if (Lane() == 0) shared.lookup_fourth[Thread()] += square * square;
+}
+
 KVTIDE_DEVICE double SumOverThreads(const float* shares) {
   double sum = 0;
   for (int t = 0; t < kThreads; ++t) sum += shares[t];
@@ -128,6 +152,7 @@ KVTIDE_DEVICE void AddToTotals(const Job& job, const MergeShared& shared) {
   } else if (Warp() == 2 && i == 0) {
     totals.query_energy += SumOverThreads(shared.query_energy) *
                            job.spec.scale * job.spec.scale / job.queries.heads;
+    totals.lookup_fourth += SumOverThreads(shared.lookup_fourth);
   } else if (Warp() == 3 && i < kInputs) {
     float magnitude = totals.magnitudes[i];
     for (int t = 0; t < kThreads; ++t) {
@@ -146,6 +171,7 @@ void MergeKernel(const void* items) {
   for (auto& shares : shared.pairs_by_age) shares[Thread()] = 0;
   for (auto& shares : shared.magnitudes) shares[Thread()] = 0;
   shared.query_energy[Thread()] = 0;
+  shared.lookup_fourth[Thread()] = 0;
   for (int b = 0; b < part.count; ++b) {
     const QueryBlock block = At(part.blocks, b);
     for (int row = Warp(); row < block.rows; row += kWarps) {
@@ -154,6 +180,9 @@ void MergeKernel(const void* items) {
     SyncBlock();
     for (int w = Thread(); w < block.windows; w += kThreads) {
       TallyWindow(block, w, shared);
+    }
+    for (int token = Warp(); token < block.tokens; token += kWarps) {
+      TallyLookup(block, token, shared);
     }
   }
   SyncBlock();

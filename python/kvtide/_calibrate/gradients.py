@@ -16,7 +16,7 @@ from kvtide._coding import WINDOW
 from kvtide._eval.passages import Passage
 from kvtide._options import AMPLE, Layer
 from kvtide.hf._hooks import AttendingLayer, Handover, cache_keyword
-from kvtide.hf._probe import cache_layers
+from kvtide.hf._shapes import cache_layers
 
 SINKS = 4
 _BLOCK = 128  # Queries at a time.

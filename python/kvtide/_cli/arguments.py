@@ -55,7 +55,15 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
         help="memory or a folder: where warm windows keep their exact pages, to recall them",
     )
     group.add_argument("--backing-limit", help="a size or a share (default: 16 times the budget)")
-    group.add_argument("--profile", help="a file from kvtide calibrate, for adaptive and fixed")
+    group.add_argument(
+        "--profile", help="a file from kvtide probe or calibrate, for adaptive and fixed"
+    )
+    group.add_argument(
+        "--no-probe",
+        dest="probe",
+        action="store_false",
+        help="do not probe the model for the heads that look things up, but learn them as it reads",
+    )
     group.add_argument("--nvm-noise", help="for nvm4, such as storage=3%%,seed=1")
     group.add_argument("--threads", type=at_least(1), help="the cache's threads (default: torch's)")
     group.add_argument(

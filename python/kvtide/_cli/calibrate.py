@@ -177,11 +177,12 @@ def run(arguments: argparse.Namespace) -> None:
     from kvtide.hf import TideCache  # isort: skip  # First, as it says what to install.
     from kvtide._calibrate.measurements import choose_types, head_weights, measure, reversed_types
     from kvtide.hf._hooks import AttendingLayer
-    from kvtide.hf._probe import identity, probe
+    from kvtide.hf._probed import probed
     from kvtide.hf._runner import Runner
+    from kvtide.hf._shapes import identity, shapes_of
 
     runner = Runner.load(arguments.model, arguments.dtype)
-    shapes = probe(runner.model)[0]
+    shapes = shapes_of(runner.model)[0]
     dims = [(s.kv_heads, s.head_dim, s.value_dim or s.head_dim) for s in shapes]
     sizes = np.array([[n * token_bytes(t, k, v) for t in types] for n, k, v in dims])
     bytes_for_bit = sum(n * (k + v) for n, k, v in dims) / 8
@@ -206,6 +207,8 @@ def run(arguments: argparse.Namespace) -> None:
         found.nvm4_levels,
         [LayerProfile(number, shape.head_dim, heads) for number, shape, heads in layers],
     )
+    if (looked_up := probed(runner.model, shapes)) is not None:
+        profile = profile.with_lookups(looked_up)
     reverse = ",".join(types[index] for index in reversed_types(kl, sizes, chosen))
     results = _check(runner, profile, reverse, held_out, arguments)
     profile.write(arguments.output)

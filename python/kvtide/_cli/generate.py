@@ -68,7 +68,8 @@ def _print_memory(stats: Stats, kernels: str) -> None:
     )
     if stats.backing_limit_bytes:
         print(
-            f"The backing store holds {format_bytes(stats.backing_bytes)} more; there were "
+            f"The backing store holds {format_bytes(stats.backing_bytes)} more, and its index "
+            f"{format_bytes(stats.index_bytes)}; there were "
             f"{stats.recalls:,} recalls, and {format_bytes(stats.backing_read_bytes)} was read."
         )
 
@@ -127,7 +128,7 @@ def run(arguments: argparse.Namespace) -> None:
     length = len(before + message) + arguments.max_new_tokens
     sized_by_run = arguments.budget and arguments.resume is None
     options["max_tokens"] = length if sized_by_run else max(length, _LEAST_DEFAULT_TOKENS)
-    cache = TideCache(runner.model, budget, server=client, **options)
+    cache = TideCache(runner.model, budget, server=client, probe=arguments.probe, **options)
     if arguments.resume is not None:
         before = runner.next_turn(_history(cache.resume(arguments.resume), cache.get_seq_length()))
     tokens = before + message

@@ -14,7 +14,8 @@ from kvtide._options import POOL_OPTIONS, Options, check_names
 from kvtide._reports import Stats
 from kvtide.hf._batch import AnyCache, Batch
 from kvtide.hf._hooks import AttendingLayer, Handover, Mask
-from kvtide.hf._probe import cache_layers, identity, probe
+from kvtide.hf._probed import with_probe
+from kvtide.hf._shapes import cache_layers, identity, shapes_of
 
 if TYPE_CHECKING:
     from kvtide.client import Client
@@ -56,6 +57,8 @@ class TideCache(transformers.Cache):
         budget: For each row or beam: bytes, a size such as "64MiB", or a share such as "10%" of a
             16-bit cache of `max_tokens`, which defaults to the model's context length.
         server: A sidecar to hold the pages: its address, or a `kvtide.client.Client`.
+        probe: Whether `adaptive` may run the probe, which finds the heads that look things up. It
+            reads about 2,000 tokens, once for each model; the result stays in the cache folder.
         **options: Those of `kvtide.Cache`. `device` defaults to the model's, `hot_dtype` to bf16
             for a bf16 model, and `threads` to torch's.
     """
@@ -66,10 +69,13 @@ class TideCache(transformers.Cache):
         budget: str | int,
         *,
         server: "str | Client | None" = None,
+        probe: bool = True,
         **options: Unpack[Options],
     ) -> None:
         check_names(options)
-        shapes, (device, dtype) = probe(model)
+        if not isinstance(probe, bool):
+            raise TypeError(f"probe is {probe!r}, but must be True or False")
+        shapes, (device, dtype) = shapes_of(model)
         config = model.config.get_text_config(decoder=True)
         defaults = {
             "max_tokens": getattr(config, "max_position_embeddings", None),
@@ -78,6 +84,8 @@ class TideCache(transformers.Cache):
         }
         given = {name: value for name, value in options.items() if value is not None}
         settings = defaults | given
+        if probe and settings.get("policy", "adaptive") == "adaptive":
+            settings["profile"] = with_probe(model, shapes, budget, settings)
         self._expected: dict[str, Any] = {"model_id": settings["model_id"], "layers": shapes}
         self._load_options: dict[str, Any] = {}
         cache: AnyCache

@@ -1,142 +1,123 @@
-"""Learns the shape of a model's attention by running one token through it.
+"""Finds the heads that look things up, by having a model read a text and then asking about it.
 
-A config does not say what a model really passes to attention, and each family names things in its
-own way. One forward pass shows the head sizes, scales, soft caps, windows and sinks as they are,
-and shows at construction whatever cannot be served.
+On running prose those heads are nearly always idle, so a cache would learn of them too late.
 """
 
-import dataclasses
-import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import DynamicCache
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache
 
-from kvtide._identity import weights_digest
+from kvtide._eval.passages import NAMES
 from kvtide._options import Layer
-from kvtide.hf._hooks import AttendingLayer, Handover, Mask, cache_keyword, select_attention
+from kvtide._profile import HeadWeights, LayerProfile, Profile
+from kvtide.hf._hooks import AttendingLayer, Handover
+from kvtide.hf._runner import Runner
+from kvtide.hf._shapes import cache_layers, identity, shapes_of
+
+_TOKENS, _LEAST_TOKENS = 1536, 512
+_FACTS, _PASSAGES, _PASSAGE_TOKENS = 8, 8, 24
+# A look-up is defined as in kernels/attention.h, for 4 sinks.
+_SINKS, _PAGE, _LOOKUP_PAGES = 4, 32, 8
 
 
-def cache_layers(config: Any, make: Callable[[Handover, int], AttendingLayer]) -> list[Any]:
-    """The stock cache's layers, with those that hold keys and values numbered and replaced."""
-    layers = DynamicCache(config=config).layers
-    handover, count = Handover(), 0
-    for index, layer in enumerate(layers):
-        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-            layers[index] = make(handover, count)
-            count += 1
-        elif isinstance(layer, CacheLayerMixin):
-            raise ValueError(f"its layer {index} needs a {type(layer).__name__}")
-    return list(layers)
+class _WatchingLayer(AttendingLayer):
+    """Attends in plain torch, and notes each token's look-up in each KV head."""
 
-
-class Place(NamedTuple):
-    """Where a model makes its keys, and in what type."""
-
-    device: str
-    dtype: torch.dtype
-
-
-class ProbeLayer(AttendingLayer):
-    def __init__(self, handover: Handover) -> None:
+    def __init__(self, handover: Handover, shape: Layer) -> None:
         super().__init__(handover)
-        self.shape: Layer | None = None
-        self.place = Place("cpu", torch.float32)
+        self._shape = shape
+        self._keys: list[torch.Tensor] = []
+        self._values: list[torch.Tensor] = []
+        self.lookups: list[torch.Tensor] = []  # Each is [KV heads, tokens].
 
     def get_seq_length(self) -> int:
-        return 0
+        return sum(part.shape[1] for part in self._keys)
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **kwargs: Any
     ) -> torch.Tensor:
-        if self.shape is not None:
-            raise ValueError("several of its layers share one layer's keys and values")
-        if not isinstance(mask, Mask) or kwargs.get("position_bias") is not None:
-            raise ValueError("it builds its own attention mask or bias")
-        if k.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"it is on {k.device}, and kvtide runs on the CPU or CUDA")
-        if k.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise ValueError(f"it runs in {k.dtype}, and kvtide takes float32, float16 or bfloat16")
-        sinks = kwargs.get("s_aux")
-        self.place = Place(str(k.device), k.dtype)
-        self.shape = Layer(
-            query_heads=q.shape[1],
-            kv_heads=k.shape[1],
-            head_dim=k.shape[3],
-            value_dim=v.shape[3],
-            scale=kwargs.get("scaling"),
-            soft_cap=kwargs.get("softcap"),
-            sliding_window=mask.sliding_window,
-            sink_logits=None if sinks is None else sinks.flatten().tolist(),
-        )
-        return q.new_zeros(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+        self._keys.append(k[0])
+        self._values.append(v[0])
+        keys, values = (torch.cat(rows, 1).float()[:, None] for rows in (self._keys, self._values))
+        positions = torch.arange(keys.shape[2], device=q.device)
+        asking = positions[-q.shape[2] :, None]
+        weights = self._weigh(q[0].float().unflatten(0, (len(keys), -1)), keys, asking - positions)
+        pages, own_page = (positions - _SINKS) // _PAGE, (asking - _SINKS) // _PAGE
+        distant = (pages > 0) & (own_page - pages >= _LOOKUP_PAGES)
+        self.lookups.append((weights.square().sum(1) * distant).sum(-1))
+        return (weights @ values).flatten(0, 1).transpose(0, 1)[None].to(q.dtype).contiguous()
+
+    def _weigh(self, queries: torch.Tensor, keys: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
+        """Gives [KV heads, group, queries, keys]."""
+        shape = self._shape
+        logits = (queries * (shape.scale or shape.head_dim**-0.5)) @ keys.mT
+        if shape.soft_cap:
+            logits = shape.soft_cap * torch.tanh(logits / shape.soft_cap)
+        unseen = (ages < 0) | (ages >= (shape.sliding_window or ages.shape[1]))
+        logits.masked_fill_(unseen, -torch.inf)
+        if shape.sink_logits is None:
+            return logits.softmax(-1)
+        sinks = logits.new_tensor(shape.sink_logits).view(*logits.shape[:2], 1, 1)
+        return (logits - logits.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp()
 
 
-def _rope_frequencies(model: Any, layer_type: str) -> list[float] | None:
-    """The layer's RoPE, if the model pairs channel i with channel i + n as kvtide does."""
-    for module in model.get_decoder().modules():
-        table = getattr(module, f"{layer_type}_inv_freq", getattr(module, "inv_freq", None))
-        if isinstance(table, torch.Tensor):
-            rotate = getattr(inspect.getmodule(module), "rotate_half", None)
-            if rotate is not None and rotate(torch.arange(4.0)).tolist() != [-2, -3, 0, 1]:
-                return None
-            return list(table.float().tolist())
-    return None
+def _script(runner: Runner) -> tuple[list[int], list[int]]:
+    """A text with facts in it; and what follows, which asks for those and for some passages."""
+    generator = random.Random(0)
+    facts = [
+        f"\nThe shelf mark of the {name} ledger is {generator.randrange(10**5, 10**6)}.\n"
+        for name in generator.sample(NAMES, _FACTS)
+    ]
+    recalled = "".join(generator.sample(facts, _FACTS))
+    asked = runner.encode(f"\n\nWhat are the shelf marks?{recalled}\nNow repeat some passages.\n")
+    lines = list(map(runner.encode, facts))
+    gap = runner.encode("\n")
+    taken = len(asked) + sum(map(len, lines)) + _PASSAGES * (_PASSAGE_TOKENS + len(gap)) + 1
+    room = min(_TOKENS, (runner.context_tokens or 2**30) - taken)
+    prose = runner.encode(Path(__file__).with_name("probe.txt").read_text("utf-8"))[: max(0, room)]
+    if len(prose) < _LEAST_TOKENS:
+        raise ValueError(f"it needs {_LEAST_TOKENS} tokens of text, and has room for {len(prose)}")
+    # The last of the prose is too near to be looked up.
+    stride = (len(prose) - _PAGE * _LOOKUP_PAGES // 2) // _FACTS
+    parts = [prose[i * stride : (i + 1) * stride] for i in range(_FACTS)]
+    text = [token for part, line in zip(parts, lines, strict=True) for token in part + line]
+    for part in generator.sample(parts, _PASSAGES):
+        asked += part[-_PASSAGE_TOKENS:] + gap
+    return runner.start_tokens() + text + prose[_FACTS * stride :], asked
 
 
-def _run_probe(model: Any) -> tuple[list[Layer], Place]:
-    config = model.config.get_text_config(decoder=True)
-    if model.config.is_encoder_decoder:
-        raise ValueError("it is an encoder-decoder model")
-    if getattr(config, "kv_lora_rank", None):
-        raise ValueError("it uses latent attention")
-    if getattr(config, "attention_chunk_size", None):
-        raise ValueError("it uses chunked attention")
-    layers = cache_layers(model.config, lambda handover, _: ProbeLayer(handover))
-    select_attention(model)
-    if not model.config._attn_implementation.startswith("kvtide_"):
-        raise ValueError("its attention function cannot be replaced")
-    token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model(input_ids=token, use_cache=True, **{cache_keyword(model): Cache(layers=layers)})
-
-    types = getattr(config, "layer_types", None) or [""] * len(layers)
-    turned = getattr(config, "no_rope_layers", None) or [True] * len(layers)
-    shapes, places = [], []
-    for index, layer in enumerate(layers):
-        if not isinstance(layer, ProbeLayer):
-            continue
-        if layer.shape is None:
-            raise ValueError(f"its layer {index} does not attend over what it caches")
-        rope = _rope_frequencies(model, types[index]) if turned[index] else None
-        shapes.append(dataclasses.replace(layer.shape, rope_frequencies=rope))
-        places.append(layer.place)
-    if not shapes:
-        raise ValueError("it has no KV cache")
-    if len(devices := sorted({place.device for place in places})) > 1:
-        raise ValueError(f"its layers are spread over {' and '.join(devices)}")
-    return shapes, places[-1]
+def watch(
+    runner: Runner, shapes: Sequence[Layer], tokens: Sequence[int], chunk: int
+) -> dict[int, torch.Tensor]:
+    """Each token's look-up, as [KV heads, tokens], by the layer's number in the model."""
+    if max(tokens) >= runner.model.get_input_embeddings().weight.shape[0]:
+        raise ValueError("the tokenizer has more tokens than the model")
+    layers = cache_layers(runner.model.config, lambda over, i: _WatchingLayer(over, shapes[i]))
+    with torch.random.fork_rng(devices=[]):
+        runner.read(Cache(layers=layers), tokens, chunk, lambda _: None)
+    return {
+        number: torch.cat(layer.lookups, 1)
+        for number, layer in enumerate(layers)
+        if isinstance(layer, _WatchingLayer)
+    }
 
 
-def probe(model: Any) -> tuple[list[Layer], Place]:
-    """Selects kvtide's attention, and gives the layers that have a KV cache and their place.
-
-    Raises ValueError, and leaves the model as it was, if kvtide cannot serve it.
-    """
-    if not hasattr(model, "set_attn_implementation"):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a transformers model")
-    before = model.config._attn_implementation
-    try:
-        return _run_probe(model)
-    except Exception as error:
-        model.set_attn_implementation(before)
-        raise ValueError(
-            f"kvtide cannot serve {type(model).__name__}: {error}; use the stock cache"
-        ) from error
-
-
-def identity(model: Any) -> str:
-    """A TideCache's `model_id`."""
-    return f"{model.config.model_type}-{weights_digest(model)}"
+def probe(runner: Runner, chunk: int = 128) -> Profile:
+    """A profile with each head's look-up, and nothing else."""
+    if runner.model.training:
+        raise ValueError("the model is in training mode; call model.eval()")
+    shapes = shapes_of(runner.model)[0]
+    text, asked = _script(runner)
+    layers = []
+    found = watch(runner, shapes, text + asked, chunk)
+    for shape, (number, lookups) in zip(shapes, found.items(), strict=True):
+        means = lookups[:, len(text) :].mean(1)
+        if not means.isfinite().all():
+            raise ValueError(f"the attention of layer {number} overflows")
+        heads = [HeadWeights(1, 1, 1, lookup) for lookup in means.tolist()]
+        layers.append(LayerProfile(number, shape.head_dim, heads))
+    return Profile(identity(runner.model), "", [], layers)

@@ -9,8 +9,8 @@ import torch
 from kvtide._options import AMPLE, Layer
 from kvtide.hf._cache import TideCache
 from kvtide.hf._hooks import AttendingLayer
-from kvtide.hf._probe import identity, probe
 from kvtide.hf._runner import Runner
+from kvtide.hf._shapes import identity, shapes_of
 
 FORMAT_VERSION = "1"
 _SETTINGS = ("scale", "soft_cap", "sliding_window", "sink_logits", "rope_frequencies")
@@ -64,7 +64,7 @@ def record(
     """The tensors and metadata of the `wanted` layers, by default all, with nothing compressed."""
     cache = TideCache(runner.model, AMPLE, hot_dtype="f32")
     numbers = [n for n, layer in enumerate(cache.layers) if isinstance(layer, AttendingLayer)]
-    shapes = dict(zip(numbers, probe(runner.model)[0], strict=True))
+    shapes = dict(zip(numbers, shapes_of(runner.model)[0], strict=True))
     if absent := [number for number in wanted or [] if number not in shapes]:
         raise ValueError(
             f"--layers has {absent[0]}, but the model's layers with a KV cache are "

@@ -62,6 +62,11 @@ class Runner:
         start = self.tokenizer.bos_token_id
         return [] if start is None else [start]
 
+    def end_tokens(self) -> set[int]:
+        """Those that end a reply."""
+        ends = self.model.generation_config.eos_token_id
+        return {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+
     def chat_frame(self) -> tuple[list[int], list[int]]:
         """The tokens that go before and after a user's message."""
         if not self.tokenizer.chat_template:
@@ -102,6 +107,15 @@ class Runner:
         arguments = {cache_keyword(self.model): cache, "use_cache": True, "logits_to_keep": keep}
         logits: torch.Tensor = self.model(input_ids=ids, **arguments).logits
         return logits[0, -keep:].float()
+
+    def logits(self, cache: Any, tokens: Sequence[int], step: int, keep: int) -> torch.Tensor:
+        """As `step`, in passes of that many tokens."""
+        parts = []
+        for start in range(0, len(tokens), step):
+            part = tokens[start : start + step]
+            wanted = start + len(part) - (len(tokens) - keep)
+            parts.append(self.step(cache, part, min(max(1, wanted), len(part))))
+        return torch.cat(parts)[-keep:]
 
     def read(
         self, cache: Any, tokens: Sequence[int], chunk: int, advance: Callable[[int], None]

@@ -1,9 +1,10 @@
-#include "cachemgr/internal/backing/recall.h"
+#include "cachemgr/internal/backing/device_recall.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
+#include "cachemgr/internal/backing/head_recaller.h"
 #include "cachemgr/internal/statistics.h"
 #include "kernels/format.h"
 
@@ -11,9 +12,6 @@ namespace kvtide::internal {
 namespace {
 
 constexpr int64_t kMostRecallingTokens = 32;
-// For each KV head in a step: so many for each token, and so many in all.
-constexpr int64_t kRecallsForToken = 8;
-constexpr int64_t kMostRecalls = 32;
 static_assert(kMostRecalls * kernels::kTileFloats * 2 * sizeof(float) <=
               kRecallBytes);
 
@@ -43,9 +41,8 @@ std::vector<int> WantedSlots(const StepPlan& plan, int head,
       wanted.emplace_back(-urge, slot);
   }
   std::ranges::sort(wanted);
-  std::vector<int> slots(
-      std::min({std::ssize(wanted), kMostRecalls,
-                kRecallsForToken * plan.incoming.rows.keys.tokens}));
+  std::vector<int> slots(std::min<size_t>(
+      wanted.size(), MostRecalls(plan.incoming.rows.keys.tokens)));
   for (size_t i = 0; i < slots.size(); ++i) slots[i] = wanted[i].second;
   return slots;
 }
@@ -68,7 +65,7 @@ void AttendAgain(StepPlan& plan, const std::vector<int>& heads,
 
 }  // namespace
 
-void Recall(StepPlan& plan, std::byte* scratch) {
+void RecallOnDevice(StepPlan& plan, std::byte* scratch) {
   Sequence& sequence = *plan.sequence;
   ExactPages& exact = sequence.exact;
   exact.DropLost();
