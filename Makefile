@@ -19,6 +19,8 @@ TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev \
 CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_TESTS=ON
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ASK ?= examples/handbook.txt --ask all --passages 1
 GGML ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide/ggml-$(firstword $(shell cksum bench/ggml/requirements.txt))
 DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done $(GGML)/source chromium
 # The manager's tests that run under ThreadSanitizer. It is slow, so test-long has the other policies.
@@ -29,8 +31,8 @@ NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-package \
-  test-long test-fresh test-vllm fuzz lint format bench install build build-sanitize build-races \
-  chromium clean
+  test-long test-fresh test-vllm fuzz lint format bench bench-quality install build build-sanitize \
+  build-races chromium clean
 .NOTPARALLEL:
 
 demo: install
@@ -137,6 +139,9 @@ bench: build install $(GGML)/source $(VENV)/quanto/.done
 	$(BIN)/python bench/replay_bench.py
 	$(BIN)/python bench/sidecar_bench.py
 
+bench-quality: install $(VENV)/kvpress/.done
+	$(BIN)/python bench/quality_bench.py $(MODEL) $(ASK) --kvpress $(VENV)/kvpress
+
 # The package, editable, with its extension built in build/release.
 install: $(VENV)/.tools
 	@echo "Building kvtide, and installing it with torch and transformers into $(VENV)"
@@ -197,6 +202,13 @@ $(GGML)/source: | $(VENV)/.tools
 $(VENV)/quanto/.done: $(VENV)/.tools
 	@echo "Installing optimum-quanto, for transformers' QuantizedCache, into $(@D)"
 	@$(PIP) --no-deps --upgrade --target $(@D) 'optimum-quanto~=0.2.7'
+	@touch $@
+
+# Those that need torch come without their dependencies, so as not to install it again.
+$(VENV)/kvpress/.done: $(VENV)/.tools
+	@echo "Installing kvpress, and the older transformers that it needs, into $(@D)"
+	@$(PIP) --no-warn-conflicts --upgrade --target $(@D) 'transformers~=5.2.0' datasets cachetools fire psutil
+	@$(PIP) --no-deps --upgrade --target $(@D) kvpress==0.5.5 accelerate peft
 	@touch $@
 
 $(VENV)/vllm/.done: pyproject.toml

@@ -14,6 +14,9 @@ namespace {
 
 constexpr int kEligibleLength = 4;
 constexpr double kHitShare = 0.03;
+// The sinks and the first window, and the least age of a distant token.
+constexpr int64_t kFirstTokens = 36;
+constexpr int64_t kDistantAge = 256;
 
 std::optional<double> Share(double part, const TierMap& map,
                             std::span<const float> future) {
@@ -30,6 +33,11 @@ bool KeepsOlder(const TierMap& map, int64_t window) {
 double MassOn(std::span<const float> mass, int64_t start, int64_t end) {
   start = std::min(std::max(start, kFirstCounted), end);
   return std::accumulate(mass.begin() + start, mass.begin() + end, 0.0);
+}
+
+bool IsLookup(std::span<const float> weights, int64_t position) {
+  return MassOn(weights, kFirstTokens,
+                std::max<int64_t>(0, position - kDistantAge + 1)) > 0.5;
 }
 
 std::optional<double> MissedMass(const TierMap& map,

@@ -21,6 +21,10 @@ inline constexpr int64_t kFirstCounted = 5;
 // The counted mass on [start, end); `mass` has an entry for each position.
 double MassOn(std::span<const float> mass, int64_t start, int64_t end);
 
+// Whether the query at `position` gives most of its `weights` to tokens far
+// behind it, apart from the first ones.
+bool IsLookup(std::span<const float> weights, int64_t position);
+
 // Of the `future` mass on the map's positions, the share on deleted windows.
 std::optional<double> MissedMass(const TierMap& map,
                                  std::span<const float> future);

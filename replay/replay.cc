@@ -182,14 +182,23 @@ class Player {
     const auto judge_row = [&](const ExactRow& row) {
       const auto step = static_cast<int>(row.position - first);
       AddTo(mass, row.weights);
-      for (const double x : row.output) exact.energy[step] += x * x;
+      double energy = 0;
+      for (const double x : row.output) energy += x * x;
+      exact.energy[step] += energy;
+      const bool is_lookup = IsLookup(row.weights, row.position);
       for (size_t p = 0; p < pairs_.size(); ++p) {
         HeadRecord& record = pairs_[p].run->heads[h];
         const std::span<const float> ours =
             pairs_[p].run->runner.Output(exact.layer, step, row.query_head);
+        double squared_error = 0;
         for (size_t c = 0; c < ours.size(); ++c) {
           const double difference = ours[c] - row.output[c];
-          record.squared_error[step] += difference * difference;
+          squared_error += difference * difference;
+        }
+        record.squared_error[step] += squared_error;
+        if (is_lookup) {
+          ++record.lookups;
+          record.lookup_error.Merge({squared_error, energy});
         }
         for (const int64_t window : warm_only[p].Hits(row.weights)) {
           if (record.hits.insert_or_assign(window, row.position).second) {
@@ -258,12 +267,15 @@ class Player {
     Mean least;
     Mean churn;
     Mean agreement;
+    RelativeError lookup_error;
     double eligible = 0;
     double rescued = 0;
     for (const HeadRecord& head : run.heads) {
       least.Merge(head.least_missed_mass);
       churn.Merge(head.churn);
       agreement.Merge(head.score_agreement);
+      lookup_error.Merge(head.lookup_error);
+      metrics.set_lookups(metrics.lookups() + head.lookups);
       eligible += static_cast<double>(head.episodes.eligible());
       rescued += static_cast<double>(head.episodes.rescued());
       metrics.set_warm_hits(metrics.warm_hits() + head.hits.size());
@@ -276,6 +288,7 @@ class Player {
     if (auto x = churn.value()) metrics.set_churn(*x);
     if (auto x = agreement.value()) metrics.set_score_agreement(*x);
     if (eligible > 0) metrics.set_global_lir(rescued / eligible);
+    if (metrics.lookups() > 0) metrics.set_lookup_error(lookup_error.value());
     if (run.layer_errors.empty()) return;
     metrics.set_output_error(run.output_error.value());
     metrics.set_median_output_error(Quantile(run.layer_errors, 0.5));

@@ -63,6 +63,8 @@ struct HeadRecord {
   Episodes episodes;
   std::map<int64_t, int64_t> hits;  // Window to the position of its last hit.
   int64_t hit_bytes = 0;
+  int64_t lookups = 0;
+  RelativeError lookup_error;
   // Of the latest block.
   std::optional<double> missed_mass;
   std::array<double, kBlockSteps> squared_error{};

@@ -48,6 +48,8 @@ constexpr struct {
      Ratio<&Metrics::has_output_error, &Metrics::output_error>},
     {"  median", "Of each layer at each step",
      Ratio<&Metrics::has_median_output_error, &Metrics::median_output_error>},
+    {"  in look-ups", "Of the queries that attend mostly to distant tokens",
+     Ratio<&Metrics::has_lookup_error, &Metrics::lookup_error>},
     {"global LIR", "Of the windows long out of the hot tier, those that return",
      Ratio<&Metrics::has_global_lir, &Metrics::global_lir>},
     {"churn", "How much the set of kept windows changes in 32 steps",

@@ -86,6 +86,15 @@ def missed_masses(trace, run):
     return np.mean(missed), np.mean(least)
 
 
+def lookups(trace, run):
+    late = np.arange(trace.prompt, trace.tokens)
+    distant = (np.arange(trace.tokens) >= 36) & (late[:, None] - np.arange(trace.tokens) >= 256)
+    chosen = ((trace.p[:, :, late] * distant).sum(-1) > 0.5).reshape(-1, len(late)).T
+    ours, exact = (x.output[late].reshape(*chosen.shape, -1)[chosen] for x in (run, trace))
+    error = np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+    return {"lookups": chosen.sum(), "lookup_error": error}
+
+
 def global_lir(trace, run):
     eligible = rescued = 0
     for head in range(trace.heads):
@@ -156,6 +165,7 @@ def test_every_metric_matches_numpy(trace, real_trace, replay, policy):
             "least_missed_mass": least,
             "output_error": errors(1)[0],
             "median_output_error": np.median(errors(len(exact))),
+            **lookups(trace, run),
             "global_lir": global_lir(trace, run),
             "churn": churn(trace, run),
             "recalls": 0,

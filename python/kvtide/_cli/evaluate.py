@@ -2,21 +2,19 @@
 
 import argparse
 import dataclasses
-import random
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvtide._cli import arguments as shared
 from kvtide._cli import arms
+from kvtide._cli import passages as reading
 from kvtide._cli.display import print_json, progress
 from kvtide._cli.results import print_conversation, print_results
-from kvtide._eval.passages import NAMES, QUESTION_TOKENS, Passage, cut, plant
+from kvtide._eval.passages import Passage
 from kvtide._extras import require
 from kvtide._options import AMPLE, Options
 from kvtide._precheck import check_early
-from kvtide._text import read_text
 
 if TYPE_CHECKING:
     from kvtide._eval.study import Arm
@@ -25,28 +23,18 @@ if TYPE_CHECKING:
 
 NAME = "eval"
 EXAMPLE = (
-    "kvtide eval HuggingFaceTB/SmolLM2-135M-Instruct book.txt --policy adaptive,qevict "
-    "--budget 20%,10% --plot quality.png"
+    "kvtide eval HuggingFaceTB/SmolLM2-135M-Instruct book.txt --ask all "
+    "--policy adaptive,qevict --budget 20%,10% --plot quality.png"
 )
 
-_DEFAULT_TOKENS = 4096
 _SCORED, _SCORED_IN_TURN = 256, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
-    parser.add_argument("texts", metavar="text", type=Path, nargs="+", help="text files")
-    parser.add_argument(
-        "--tokens",
-        type=shared.at_least(2),
-        help=f"in a passage (default: {_DEFAULT_TOKENS}, or what the model and texts allow)",
-    )
     for flag, least, default, help_text in (
-        ("--passages", 1, 2, "passages to cut from the texts"),
-        ("--facts", 0, 8, "facts to plant in each passage"),
         ("--step", 1, 32, "tokens a pass for the scored ones, and for the questions"),
         ("--free-tokens", 0, 16, "greedy tokens to generate, to see where they diverge"),
-        ("--seed", 0, 0, "for the facts"),
     ):
         parser.add_argument(
             flag,
@@ -64,43 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--plot", type=Path, help="draw quality against bytes, as .png or .svg")
+    reading.add_arguments(parser)
     arms.add_arguments(parser)
     shared.add_cache(parser)
 
 
-def _passages(
-    runner: "Runner", texts: Sequence[str], arguments: argparse.Namespace
-) -> list[Passage]:
-    start = runner.start_tokens()
-    encoded = [runner.encode(text) for text in texts]
-    longest = len(start) + max(map(len, encoded))
-    after = max(arguments.facts * QUESTION_TOKENS, arguments.free_tokens)
-    room = (runner.context_tokens or sys.maxsize) - after
-    tokens = arguments.tokens or min(_DEFAULT_TOKENS, longest, room)
-    runner.check_length(tokens + after, "lower --tokens or --facts")
-    if tokens > longest:
-        raise ValueError(
-            f"a passage is {tokens} tokens, but the longest text has {longest}; "
-            "give a longer text or lower --tokens"
-        )
-    if arguments.scored >= tokens:
-        raise ValueError(
-            f"--scored is {arguments.scored}, but a passage is only {tokens} tokens; "
-            "lower it, or use longer passages"
-        )
-    runs = cut(encoded, arguments.passages, tokens - len(start))
-    if len(runs) < arguments.passages:
-        print(f"kvtide: the text has room for only {len(runs)} of the passages", file=sys.stderr)
-    generator = random.Random(arguments.seed)
-    return [
-        plant(start + run, arguments.facts, arguments.scored, runner.encode, generator)
-        for run in runs
-    ]
-
-
 def _check(arguments: argparse.Namespace, settings: Sequence[arms.Setting]) -> None:
-    if arguments.facts > len(NAMES):
-        raise ValueError(f"--facts is {arguments.facts}, but a passage takes at most {len(NAMES)}")
     if arguments.turns and len(settings) != 2:
         raise ValueError(f"--turns compares two arms, not {len(settings)}; give --arm twice")
     if arguments.turns and arguments.plot:
@@ -143,9 +100,10 @@ def _run_passages(
     arguments: argparse.Namespace,
 ) -> dict[str, Any]:
     from kvtide._eval.study import compare
+    from kvtide._eval.trial import work_of
 
     tokens = len(passages[0].context)
-    with progress("evaluating", (len(rows) + 1) * len(passages) * tokens) as advance:
+    with progress("evaluating", (len(rows) + 1) * sum(map(work_of, passages))) as advance:
         results = compare(runner, rows, passages, schedule, advance)
     title = f"{arguments.model}, {len(passages)} passages of {tokens:,} tokens"
     if not arguments.json:
@@ -159,7 +117,7 @@ def _run_passages(
 
 
 def run(arguments: argparse.Namespace) -> None:
-    texts = [read_text(path) for path in arguments.texts]
+    sources = reading.read_sources(arguments)
     settings = arms.settings(arguments)
     _check(arguments, settings)
     arguments.scored = arguments.scored or (_SCORED_IN_TURN if arguments.turns else _SCORED)
@@ -174,10 +132,14 @@ def run(arguments: argparse.Namespace) -> None:
     from kvtide.hf._runner import Runner
 
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
-    passages = _passages(runner, texts, arguments)
+    passages = reading.make(runner, sources, arguments)
     sized = Options(max_tokens=len(passages[0].context))
     rows = [
-        Arm(name, budget, TideCache(runner.model, budget or AMPLE, **options | sized))
+        Arm(
+            name,
+            budget,
+            TideCache(runner.model, budget or AMPLE, probe=arguments.probe, **options | sized),
+        )
         for name, budget, options in settings
     ]
     schedule = Schedule(arguments.chunk, arguments.scored, arguments.step, arguments.free_tokens)

@@ -12,10 +12,40 @@ if TYPE_CHECKING:
     from kvtide._eval.turns import Conversation
 
 
-def print_results(results: Sequence["Result"], free_tokens: int) -> None:
-    header = ["cache", "budget", "peak", "share", "KL", "95% interval", "p99", "top-1", "facts"]
+def _print_questions(results: Sequence["Result"]) -> None:
+    rows = [(r, r.questions) for r in results if r.questions]
+    if not rows:
+        return
+    stock, kinds = rows[0][1], list(results[0].questions_by_kind)
+    kinds *= len(kinds) > 1
+    print(f"Of {stock.asked} questions, the stock cache gets {stock.stock_right} right.\n")
     print_table(
-        header + ["same"] * bool(free_tokens),
+        ["cache", "budget", "KL on answers", "95% interval", "kept", "95% interval", *kinds],
+        [
+            [
+                r.policy,
+                r.budget,
+                f"{q.kl:.3g}",
+                f"{q.kl_low:.3g} to {q.kl_high:.3g}",
+                f"{q.kept}/{q.stock_right}",
+                f"{q.kept_low:.0%} to {q.kept_high:.0%}",
+                *(
+                    f"{one.kept}/{one.stock_right}"
+                    for one in map(r.questions_by_kind.__getitem__, kinds)
+                ),
+            ]
+            for r, q in rows
+        ],
+    )
+    print("\nOn the end of the text itself:\n")
+
+
+def print_results(results: Sequence["Result"], free_tokens: int) -> None:
+    _print_questions(results)
+    header = ["cache", "budget", "peak", "share", "KL", "95% interval", "p99", "top-1"]
+    has_facts = results[0].questions is None
+    print_table(
+        header + ["facts"] * has_facts + ["same"] * bool(free_tokens),
         [
             [
                 r.policy,
@@ -26,7 +56,7 @@ def print_results(results: Sequence["Result"], free_tokens: int) -> None:
                 f"{r.kl_low:.3g} to {r.kl_high:.3g}",
                 f"{r.kl_p99:.3g}",
                 f"{r.top1_agreement:.1%}",
-                f"{r.facts_recalled}/{r.facts_asked}",
+                *[f"{r.facts_recalled}/{r.facts_asked}"] * has_facts,
                 *[f"{statistics.median(r.first_divergence):g}/{free_tokens}"] * bool(free_tokens),
             ]
             for r in results
@@ -41,7 +71,8 @@ def print_results(results: Sequence["Result"], free_tokens: int) -> None:
     for r in results:
         if r.backing_bytes:
             print(
-                f"{r.policy} at {r.budget} also stores {format_bytes(r.backing_bytes)}; a scored "
+                f"{r.policy} at {r.budget} also stores {format_bytes(r.backing_bytes)}, with an "
+                f"index of {format_bytes(r.index_bytes)} in memory; a scored "
                 f"token makes {r.recalls_per_token:.1f} recalls, and reads "
                 f"{format_bytes(round(r.read_bytes_per_token))}."
             )

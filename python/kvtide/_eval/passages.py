@@ -4,6 +4,8 @@ import dataclasses
 import random
 from collections.abc import Callable, Sequence
 
+from kvtide._eval.questions import Question
+
 _WORDS = """acorn anchor basalt beacon birch canyon cedar clover cobalt coral delta ember fern flint
 garnet hazel heron indigo juniper kestrel lagoon lichen marble nectar olive orchid pebble quartz
 raven sparrow thistle willow"""
@@ -20,11 +22,13 @@ class Passage:
     Attributes:
         questions: Each planted sentence again, in another order.
         answers: For each fact, the tokens of its code, as a range of `questions`.
+        asked: Each of these goes to a fork that has read only the context.
     """
 
     context: list[int]
-    questions: list[int]
-    answers: list[range]
+    questions: list[int] = dataclasses.field(default_factory=list)
+    answers: list[range] = dataclasses.field(default_factory=list)
+    asked: list[Question] = dataclasses.field(default_factory=list)
 
 
 def cut(texts: Sequence[list[int]], count: int, tokens: int) -> list[list[int]]:
@@ -42,6 +46,35 @@ def cut(texts: Sequence[list[int]], count: int, tokens: int) -> list[list[int]]:
     return runs
 
 
+def pack(parts: Sequence[Passage], start: list[int], tokens: int) -> list[Passage]:
+    """Joins parts into passages of exactly `tokens`, and leaves out those with no question.
+
+    The end of the first part that does not fit fills what room is left, at the front.
+    """
+    passages, body, asked = [], list[int](), list[Question]()
+    for part in parts:
+        room = tokens - len(start) - len(body)
+        if len(part.context) <= room:
+            body, asked = body + part.context, asked + part.asked
+        if len(part.context) >= room:
+            filler = part.context[-room:] if len(part.context) > room else []
+            passages.append(Passage(start + filler + body, asked=asked))
+            body, asked = [], []
+    return [passage for passage in passages if passage.asked]
+
+
+def overwrite(
+    context: list[int], start: int, stride: int, line: list[int], generator: random.Random
+) -> bool:
+    """Puts a line somewhere in `stride` tokens of the context, if it fits."""
+    margin = (stride - len(line)) // 8
+    if margin < 1:
+        return False
+    at = start + generator.randint(margin, stride - len(line) - margin)
+    context[at : at + len(line)] = line
+    return True
+
+
 def plant(
     text: list[int], facts: int, scored: int, encode: Encode, generator: random.Random
 ) -> Passage:
@@ -51,15 +84,11 @@ def plant(
     planted = []
     for i, name in enumerate(generator.sample(NAMES, facts)):
         stem, code = f"\nThe secret code for {name} is ", str(generator.randrange(10**5, 10**6))
-        sentence = encode(f"{stem}{code}.\n")
-        margin = (stride - len(sentence)) // 8
-        if margin < 1:
+        if not overwrite(context, i * stride, stride, encode(f"{stem}{code}.\n"), generator):
             raise ValueError(
                 f"{facts} facts do not fit in a passage of {len(text)} tokens, of which {scored} "
                 "are scored; lower --facts or raise --tokens"
             )
-        at = i * stride + generator.randint(margin, stride - len(sentence) - margin)
-        context[at : at + len(sentence)] = sentence
         planted.append((stem, code))
 
     questions: list[int] = []

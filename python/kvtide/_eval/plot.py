@@ -16,6 +16,13 @@ def check_path(path: Path) -> None:
         raise ValueError(f"cannot plot to {path}: end the name in .png, .svg or .pdf")
 
 
+def _point(result: Result) -> tuple[float, float, float, int]:
+    """KL, its interval, and the right answers: of the questions, if any were asked."""
+    if asked := result.questions:
+        return asked.kl, asked.kl_low, asked.kl_high, asked.kept
+    return result.kl, result.kl_low, result.kl_high, result.facts_recalled
+
+
 def plot(stock: Result, results: Sequence[Result], title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
@@ -23,14 +30,19 @@ def plot(stock: Result, results: Sequence[Result], title: str, path: Path) -> No
     for policy in dict.fromkeys(result.policy for result in results):
         own = sorted((r for r in results if r.policy == policy), key=lambda r: r.peak_bytes)
         shares = [100 * r.peak_bytes / stock.peak_bytes for r in own]
-        (line,) = error.plot(shares, [r.kl for r in own], marker="o", label=policy)
-        error.vlines(shares, [r.kl_low for r in own], [r.kl_high for r in own], line.get_color())
-        facts.plot(shares, [r.facts_recalled for r in own], marker="o", label=policy)
-    facts.axhline(stock.facts_recalled, color="gray", linestyle="--", label="stock cache")
-    if all(result.kl > 0 for result in results):
+        kl, low, high, right = zip(*map(_point, own), strict=True)
+        (line,) = error.plot(shares, kl, marker="o", label=policy)
+        error.vlines(shares, low, high, line.get_color())
+        facts.plot(shares, right, marker="o", label=policy)
+    facts.axhline(_point(stock)[3], color="gray", linestyle="--", label="stock cache")
+    if all(_point(result)[0] > 0 for result in results):
         error.set_yscale("log")
-    error.set_ylabel("KL from the stock cache (lower is better)")
-    facts.set_ylabel(f"planted facts recalled, of {stock.facts_asked}")
+    if stock.questions:
+        error.set_ylabel("KL on answers, from the stock cache")
+        facts.set_ylabel("right answers kept")
+    else:
+        error.set_ylabel("KL from the stock cache (lower is better)")
+        facts.set_ylabel(f"planted facts recalled, of {stock.facts_asked}")
     facts.set_ylim(bottom=0)
     facts.legend()
     for axes in (error, facts):

@@ -1,6 +1,8 @@
 """Sums up the trials of one configuration against those of the stock cache."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,6 +12,31 @@ from kvtide._eval.trial import Trial
 
 BLOCK = 32  # Neighbouring positions are alike, so the bootstrap draws them in blocks.
 _RESAMPLES = 2000
+_Z = 1.96
+
+
+@dataclasses.dataclass(frozen=True)
+class Mark:
+    """One question: the KL at each token of its answer, and who got it right."""
+
+    kind: str
+    kl: NDArray[np.float64]
+    stock_right: bool
+    kept: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class QuestionResult:
+    """`kept` of the stock cache's right answers; its interval is of their share."""
+
+    asked: int
+    kl: float
+    kl_low: float
+    kl_high: float
+    stock_right: int
+    kept: int
+    kept_low: float
+    kept_high: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +59,9 @@ class Result:
     backing_bytes: int
     recalls_per_token: float
     read_bytes_per_token: float
+    index_bytes: int
+    questions: QuestionResult | None
+    questions_by_kind: dict[str, QuestionResult]
 
 
 def divergence(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
@@ -47,11 +77,30 @@ def _blocks(values: NDArray[np.float64]) -> list[NDArray[np.float64]]:
 
 def mean_interval(values: NDArray[np.float64]) -> tuple[float, float]:
     """A seeded 95% block-bootstrap interval for the mean of [passages, positions]."""
-    blocks = [row for block in _blocks(values) for row in block]
+    return _bootstrap([row for block in _blocks(values) for row in block])
+
+
+def _bootstrap(blocks: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
     sums, sizes = np.array([b.sum() for b in blocks]), np.array([b.size for b in blocks])
     draws = np.random.default_rng(0).integers(len(blocks), size=(_RESAMPLES, len(blocks)))
     low, high = np.quantile(sums[draws].sum(1) / sizes[draws].sum(1), [0.025, 0.975])
     return float(low), float(high)
+
+
+def share_interval(hits: int, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval."""
+    spread = _Z * math.sqrt(hits * (count - hits) / max(1, count) + _Z**2 / 4)
+    middle, whole = hits + _Z**2 / 2, count + _Z**2
+    return max(0, (middle - spread) / whole), min(1, (middle + spread) / whole)
+
+
+def _sum_up(marks: Sequence[Mark]) -> QuestionResult:
+    kl = [mark.kl for mark in marks]
+    right, kept = sum(mark.stock_right for mark in marks), sum(mark.kept for mark in marks)
+    mean = float(np.concatenate(kl).mean())
+    return QuestionResult(
+        len(marks), mean, *_bootstrap(kl), right, kept, *share_interval(kept, right)
+    )
 
 
 @dataclasses.dataclass
@@ -61,12 +110,14 @@ class Tally:
     budget_bytes: int = 0
     peak_bytes: int = 0
     backing_bytes: int = 0
+    index_bytes: int = 0
     recalls: int = 0
     read_bytes: int = 0
     kl: list[list[float]] = dataclasses.field(default_factory=list)
     agreed: list[bool] = dataclasses.field(default_factory=list)
     recalled: list[bool] = dataclasses.field(default_factory=list)
     first_divergence: list[int] = dataclasses.field(default_factory=list)
+    marks: list[Mark] = dataclasses.field(default_factory=list)
 
     def add(self, trial: Trial, reference: Trial) -> None:
         ours, theirs = trial.log_probs, reference.log_probs
@@ -76,8 +127,12 @@ class Tally:
         self.first_divergence.append(len(trial.free_run))
         self.peak_bytes = max(self.peak_bytes, trial.peak_bytes)
         self.backing_bytes = max(self.backing_bytes, trial.backing_bytes)
+        self.index_bytes = max(self.index_bytes, trial.index_bytes)
         self.recalls += trial.recalls
         self.read_bytes += trial.read_bytes
+        for answer, stock in zip(trial.answers, reference.answers, strict=True):
+            kl = divergence(answer.log_probs, stock.log_probs).double().cpu().numpy()
+            self.marks.append(Mark(stock.question.kind, kl, stock.right, answer.right))
 
     def result(self) -> Result:
         kl = np.array(self.kl)
@@ -99,4 +154,10 @@ class Tally:
             backing_bytes=self.backing_bytes,
             recalls_per_token=self.recalls / kl.size,
             read_bytes_per_token=self.read_bytes / kl.size,
+            index_bytes=self.index_bytes,
+            questions=_sum_up(self.marks) if self.marks else None,
+            questions_by_kind={
+                kind: _sum_up([mark for mark in self.marks if mark.kind == kind])
+                for kind in sorted({mark.kind for mark in self.marks})
+            },
         )

@@ -3,14 +3,17 @@
 import copy
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from kvtide._eval.answers import Answer, ask, ask_stock
 from kvtide._eval.passages import Passage
 from kvtide.hf import TideCache
 from kvtide.hf._runner import Runner, stock_bytes
+
+_QUESTION_WORK = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Trial:
         recalled: For each fact, whether every token of its code was the model's first choice.
         free_run: The greedy continuation of the context, as far as it agrees with the reference.
         peak_bytes: Everything that the cache held; for the stock cache, its context at 16 bits.
-        backing_bytes: In its backing store, at the end of the context.
+        backing_bytes: In its backing store, at the end of the context. Likewise `index_bytes`.
         recalls: Over the scored tokens. Likewise `read_bytes`, from the backing store.
     """
 
@@ -43,6 +46,8 @@ class Trial:
     backing_bytes: int = 0
     recalls: int = 0
     read_bytes: int = 0
+    index_bytes: int = 0
+    answers: list[Answer] = dataclasses.field(default_factory=list)
 
 
 def _stats(cache: Any) -> Counter[str]:
@@ -50,16 +55,12 @@ def _stats(cache: Any) -> Counter[str]:
     return Counter(cache.stats() if isinstance(cache, TideCache) else {})
 
 
-def _logits(runner: Runner, cache: Any, tokens: Sequence[int], step: int) -> torch.Tensor:
-    parts = [tokens[start : start + step] for start in range(0, len(tokens), step)]
-    return torch.cat([runner.step(cache, part, keep=len(part)) for part in parts])
-
-
 def recall(runner: Runner, cache: Any, passage: Passage, step: int) -> list[bool]:
     """Asks the questions of a cache that has read the context."""
     if not passage.questions:
         return []
-    chosen = _logits(runner, cache, passage.questions, step).argmax(-1).tolist()
+    logits = runner.logits(cache, passage.questions, step, len(passage.questions))
+    chosen = logits.argmax(-1).tolist()
     return [
         all(chosen[i - 1] == passage.questions[i] for i in answer) for answer in passage.answers
     ]
@@ -79,6 +80,11 @@ def _free_run(
     return tokens
 
 
+def work_of(passage: Passage) -> int:
+    """What playing it costs, in tokens read."""
+    return len(passage.context) + _QUESTION_WORK * len(passage.asked)
+
+
 def play(
     runner: Runner,
     cache: Any,
@@ -87,13 +93,22 @@ def play(
     reference: Trial | None,
     advance: Callable[[int], None],
 ) -> Trial:
-    """`advance` is told of the context's tokens as they are read."""
+    """`advance` is told of the work as it is done; see `work_of`."""
     runner.read(cache, passage.context[: -schedule.scored], schedule.chunk, advance)
     before = _stats(cache)
-    logits = _logits(runner, cache, passage.context[-schedule.scored :], schedule.step)
+    logits = runner.logits(
+        cache, passage.context[-schedule.scored :], schedule.step, schedule.scored
+    )
     after = _stats(cache)
     dense_bytes = stock_bytes(cache)
     free_run = _free_run(runner, copy.deepcopy(cache), logits[-1], schedule.free_tokens, reference)
+    answers = []
+    for i, question in enumerate(passage.asked):
+        if reference is None:
+            answers.append(ask_stock(runner, cache, question, schedule.step))
+        else:
+            answers.append(ask(runner, cache, reference.answers[i], schedule.step))
+        advance(_QUESTION_WORK)
     recalled = recall(runner, cache, passage, schedule.step)
     advance(schedule.scored)
     return Trial(
@@ -104,4 +119,6 @@ def play(
         after["backing_bytes"],
         after["recalls"] - before["recalls"],
         after["backing_read_bytes"] - before["backing_read_bytes"],
+        after["index_bytes"],
+        answers,
     )

@@ -1,0 +1,99 @@
+"""Reads a user's questions: a table, or a data set in SQuAD's format."""
+
+import csv
+import dataclasses
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvtide._eval.questions import Question
+from kvtide._text import read_json, read_text
+
+_KIND = "file"
+_DELIMITERS = "\t,;|"
+
+
+@dataclasses.dataclass(frozen=True)
+class Paragraph:
+    text: str
+    questions: list[Question]
+
+
+def is_squad(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise TypeError
+    return value.strip()
+
+
+def _paragraph(entry: Any) -> Paragraph:
+    questions = [
+        Question(_KIND, _text(qa["question"]), [[_text(one["text"])] for one in qa["answers"]])
+        for qa in entry["qas"]
+        if qa["answers"]
+    ]
+    return Paragraph(_text(entry["context"]), questions)
+
+
+def read_squad(path: Path) -> list[Paragraph]:
+    """The questions that SQuAD 2 marks as unanswerable are left out."""
+    document = read_json(path)
+    try:
+        return [_paragraph(one) for article in document["data"] for one in article["paragraphs"]]
+    except KeyError as error:
+        cause = f"it lacks {error}"
+    except TypeError:
+        cause = "a field is empty or has the wrong type"
+    raise ValueError(f"{path} is not in SQuAD's format: {cause}")
+
+
+def _column(cell: str) -> str:
+    return cell.strip().casefold().removesuffix("s")
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            yield reader.line_num, [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _find_header(path: Path, text: str) -> tuple[int, list[str], str]:
+    """The widest row that names a question column, since a title may do so too."""
+    headers = [
+        (line, names, delimiter)
+        for delimiter in _DELIMITERS
+        for line, row in _rows(path, text, delimiter)
+        if "question" in (names := list(map(_column, row)))
+    ]
+    if not headers:
+        raise ValueError(f"{path} has no column named question; begin it with: question,answer")
+    return max(headers, key=lambda header: ("answer" in header[1], sum(map(bool, header[1]))))
+
+
+def read_table(path: Path) -> list[Question]:
+    """From the columns `question` and `answer`. Each further `answer` column is also right."""
+    text = read_text(path)
+    first, names, delimiter = _find_header(path, text)
+    questions = []
+    for line, row in _rows(path, text, delimiter):
+        if line <= first or not any(row) or list(map(_column, row)) == names:
+            continue
+        if any(row[len(names) :]):
+            raise ValueError(
+                f"{path}, line {line}: it has {len(row)} cells, but the header has {len(names)}; "
+                f"put quotes around a cell that holds {delimiter!r}"
+            )
+        cells = [(name, cell) for name, cell in zip(names, row, strict=False) if cell]
+        if not (asked := dict(cells).get("question")):
+            raise ValueError(f"{path}, line {line}: its question is empty")
+        questions.append(Question(_KIND, asked, [[c] for name, c in cells if name == "answer"]))
+    if not questions:
+        raise ValueError(f"{path} has no questions under its header")
+    return questions
