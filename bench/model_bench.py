@@ -1,11 +1,12 @@
 """Decoding a whole model through TideCache and through transformers' caches, at several lengths.
 
 The caches take turns token by token, so that all meet the same noise from the machine. A time is
-the median over rounds of 32 steps of their means, so it includes routing.
+the median over rounds of 32 steps of their means, so it includes routing. Before every
+step, the backing store's file is dropped from the system's page cache.
 """
 
 import argparse
-import tempfile
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,15 @@ ROUNDS, ROUND = 3, 32
 CHUNK = 256
 
 
+def forget_nameless_files() -> None:
+    for link in Path("/proc/self/fd").iterdir():
+        if link.is_file() and link.stat().st_nlink == 0:
+            os.fdatasync(int(link.name))
+            os.posix_fadvise(int(link.name), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def timed_step(runner: Runner, cache: Any, tokens: list[int]) -> float:
+    forget_nameless_files()
     start = time.perf_counter()
     runner.step(cache, tokens)
     return 1e3 * (time.perf_counter() - start)
@@ -32,6 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lengths", type=int, nargs="+", default=[200, 1000, 2000, 4000, 7500])
+    parser.add_argument("--backing", default="/var/tmp", help="a directory on a disk")
     arguments = parser.parse_args()
     runner = Runner.load(arguments.model)
     longest = max(arguments.lengths)
@@ -39,7 +49,7 @@ def main() -> None:
         runner.stock_cache(),
         transformers.QuantizedCache("quanto", runner.model.config, nbits=4),
         TideCache(runner.model, "10%", max_tokens=longest),
-        TideCache(runner.model, "10%", max_tokens=longest, backing=tempfile.gettempdir()),
+        TideCache(runner.model, "10%", max_tokens=longest, backing=arguments.backing),
     ]
     paths = [ROOT / "examples/handbook.txt", *sorted(ROOT.glob("docs/*.md"))]
     text = runner.encode("".join(path.read_text() for path in paths))

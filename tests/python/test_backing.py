@@ -117,9 +117,11 @@ def test_replay_counts_recalls_as_recoveries(replay, native, real_trace, tmp_pat
 
 
 def test_a_recall_ends_an_episode(replay, real_trace):
-    fixed = (real_trace, "--budget", "50%", "--policy", "fixed")
-    (plain,), (backed,) = replay(*fixed), replay(*fixed, "--backing", "memory")
-    assert backed["policies"]["fixed"]["global_lir"] > plain["policies"]["fixed"]["global_lir"] == 0
+    before, after = (
+        replay(real_trace, "--budget", "50%", *flags)[0]["policies"]["adaptive"]
+        for flags in ([], ["--backing", "memory"])
+    )
+    assert after["global_lir"] > before["global_lir"] == 0
 
 
 def test_the_commands_take_it(command, folder, handbook):

@@ -41,6 +41,7 @@ def test_a_reply_is_right_if_it_holds_every_part_of_an_answer(answers, reply, ri
     [
         'question,answer\n"Who, then?",Ann\nWhy?,\n',
         "My questions\n\nId;Answer;QUESTION \n1;Ann;Who, then?\n;;\n2;;Why?\n",
+        "```\n| question | answer |\n|---|---|\n| Who, then? | Ann |\n| Why? | |\n```\n",
         "Questions\nQuestions\tAnswers\r\nWho, then?\tAnn\t\r\nWhy?\r\n",
     ],
 )

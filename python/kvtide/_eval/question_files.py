@@ -83,7 +83,8 @@ def read_table(path: Path) -> list[Question]:
     first, names, delimiter = _find_header(path, text)
     questions = []
     for line, row in _rows(path, text, delimiter):
-        if line <= first or not any(row) or list(map(_column, row)) == names:
+        is_blank = not any(map(str.isalnum, "".join(row)))  # Or a rule, or a code fence.
+        if line <= first or is_blank or list(map(_column, row)) == names:
             continue
         if any(row[len(names) :]):
             raise ValueError(
