@@ -74,7 +74,7 @@ TEST(Backing, RecallsAreCappedAndMayTakeSeveralRounds) {
 }
 
 TEST(Backing, DemotionsCodeFromTheExactPageAndDoNotFlap) {
-  Cache cache = NewCache(OneHead("152KiB"));
+  Cache cache = NewCache(OneHead("148KiB"));
   CacheOptions direct = AllCoarse("");
   direct.recent_tokens = 0;
   Cache coded = NewCache(direct);
