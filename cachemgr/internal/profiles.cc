@@ -80,14 +80,18 @@ absl::Status CheckProfile(const CacheOptions& options) {
 
 void AddProfile(const CacheOptions& options, eviction::PolicyOptions& policy) {
   if (!options.profile.has_value()) return;
+  bool weighs = false;
   for (const LayerProfile& layer : options.profile->layers) {
     auto& weights = policy.weights.emplace_back();
     auto& lookups = policy.lookups.emplace_back();
     for (const HeadWeights& head : layer.heads) {
       weights.push_back({head.keys, head.values, head.deletion});
       lookups.push_back(head.lookup);
+      weighs |= head.keys != 1 || head.values != 1 || head.deletion != 1;
     }
   }
+  // Weights are charged to the budget, and a probe must not raise its minimum.
+  if (!weighs) policy.weights.clear();
 }
 
 absl::StatusOr<kernels::Nvm> NvmOf(const CacheOptions& options) {

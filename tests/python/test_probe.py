@@ -78,6 +78,11 @@ def test_it_does_not_run_when_told_not_to_or_when_it_cannot_matter(model, kept, 
     assert not kept.exists()
 
 
+def test_it_takes_nothing_from_the_budget(model):
+    probed, plain = (TideCache(model, "48KiB", probe=probe).stats() for probe in (True, False))
+    assert probed.used_bytes == plain.used_bytes
+
+
 def test_bad_options_are_refused_before_it_runs(model, kept):
     with pytest.raises(ValueError, match="raise budget"):
         TideCache(model, "1KiB")

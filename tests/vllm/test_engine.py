@@ -79,7 +79,7 @@ class TestUnderATightBudget:
         (output,) = llm.generate(prompts(text[:1024]), greedy(16, logprobs=5, ignore_eos=True))
         gaps = {}
         for name, cache in (
-            ("ours", TideCache(runner.model, TIGHT)),
+            ("ours", TideCache(runner.model, TIGHT, probe=False)),
             ("stock", runner.stock_cache()),
         ):
             runner.read(cache, text[:768], 256, lambda _: None)

@@ -17,7 +17,7 @@ def _print_questions(results: Sequence["Result"]) -> None:
     if not rows:
         return
     stock, kinds = rows[0][1], list(results[0].questions_by_kind)
-    kinds *= len(kinds) > 1
+    kinds = kinds if len(kinds) > 1 else []
     print(f"Of {stock.asked} questions, the stock cache gets {stock.stock_right} right.\n")
     print_table(
         ["cache", "budget", "KL on answers", "95% interval", "kept", "95% interval", *kinds],
