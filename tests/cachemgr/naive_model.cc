@@ -54,7 +54,9 @@ void NaiveModel::Side::Become(const std::string& name,
   }
   const kernels::Format format = kernels::FormatNamed(name).value();
   if (IsHot(format) && (page.has_value() || !exact.empty())) {
-    rows = exact.empty() ? page->As(Coder(), format).Decode(Coder()) : exact;
+    rows = page.has_value() && exact.empty()
+               ? page->As(Coder(), format).Decode(Coder())
+               : exact;
     kept = keep_codes ? page : std::nullopt;
     page.reset();
     return;
