@@ -29,6 +29,7 @@ struct Faults {
   std::atomic<int64_t> calls = 0;
   std::mutex stall;  // Holding it holds up every write.
   std::function<void()> before_read = [] {};
+  std::mutex noting;            // The kernels' threads add to what follows.
   std::set<int64_t> announced;  // By ReadAhead.
   int64_t reads = 0;
   int64_t unannounced_reads = 0;
@@ -54,6 +55,7 @@ class FaultyMedium final : public internal::Medium {
   absl::StatusOr<std::span<const std::byte>> Read(
       int64_t offset, std::span<std::byte> room) override {
     faults_.before_read();
+    const std::lock_guard lock(faults_.noting);
     ++faults_.reads;
     faults_.unannounced_reads += faults_.announced.contains(offset) ? 0 : 1;
     if (!Fails()) return file_->Read(offset, room);
@@ -63,6 +65,7 @@ class FaultyMedium final : public internal::Medium {
   }
 
   void ReadAhead(int64_t offset, int /*bytes*/) override {
+    const std::lock_guard lock(faults_.noting);
     faults_.announced.insert(offset);
   }
 
