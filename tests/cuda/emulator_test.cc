@@ -39,8 +39,15 @@ TEST(Emulator, CatchesTheRemovalOfEachBarrierInTheKernels) {
   ASSERT_THAT(RunEveryKernel(whole), IsOk());
   EXPECT_EQ(whole.barriers.size(), 14);
   for (const std::string& barrier : whole.barriers) {
-    Emulation without = {.omitted_barrier = barrier};
-    EXPECT_FALSE(RunEveryKernel(without).ok()) << barrier;
+    // A race shows only if its reader happens to run first, which is why the
+    // comparisons run in every order.
+    const auto shows_in = [&](LaneOrder order) {
+      Emulation without = {.order = order, .omitted_barrier = barrier};
+      return !RunEveryKernel(without).ok();
+    };
+    EXPECT_TRUE(shows_in(LaneOrder::kRandom) || shows_in(LaneOrder::kReverse) ||
+                shows_in(LaneOrder::kForward))
+        << barrier;
   }
 }
 
