@@ -18,12 +18,24 @@ add_library(kvtide_kernels STATIC
   rotation.cc)
 # A fused multiply-add would round some codes otherwise than ggml's reference does.
 set_source_files_properties(formats/ggml.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+# Compiles more of simd/ for an instruction set beyond the base one; see simd/target.h.
+function(add_instruction_set name)
+  add_library(kvtide_${name} OBJECT ${ARGN})
+  string(TOUPPER ${name} macro)
+  target_compile_definitions(kvtide_${name} PRIVATE KVTIDE_${macro})
+  target_link_libraries(kvtide_${name} PRIVATE kvtide_base)
+  target_sources(kvtide_kernels PRIVATE $<TARGET_OBJECTS:kvtide_${name}>)
+endfunction()
+
+set(base simd/attend_chunk.cc simd/attend_token.cc simd/isas.cc simd/rows.cc)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(attention x86/attend_chunk.cc x86/attend_token.cc)
-  add_library(kvtide_avx512 OBJECT ${attention})
-  target_compile_definitions(kvtide_avx512 PRIVATE KVTIDE_AVX512)
-  target_link_libraries(kvtide_avx512 PRIVATE kvtide_base)
-  target_sources(kvtide_kernels PRIVATE ${attention} x86/rows.cc $<TARGET_OBJECTS:kvtide_avx512>)
+  target_sources(kvtide_kernels PRIVATE ${base})
+  add_instruction_set(avx512 simd/attend_chunk.cc simd/attend_token.cc)
+  add_instruction_set(avx512bw simd/attend_chunk.cc)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(kvtide_kernels PRIVATE ${base})
+  add_instruction_set(i8mm simd/attend_chunk.cc)
 endif()
 target_link_libraries(kvtide_kernels PUBLIC
   kvtide_base absl::function_ref Threads::Threads)

@@ -2,22 +2,14 @@
 
 #include <vector>
 
-#include "kernels/x86/isas.h"
+#include "kernels/simd/isas.h"
 
 namespace kvtide::kernels {
 
 std::vector<const Isa*> SupportedIsas() {
   std::vector<const Isa*> isas;
-#if defined(__x86_64__)
-  // Every processor with these two has the rest of AVX-512 that is used.
-  if (__builtin_cpu_supports("avx512vnni") &&
-      __builtin_cpu_supports("avx512vl")) {
-    isas.push_back(&Avx512Isa());
-  }
-  // Every processor with AVX2 and FMA has the f16 conversions too.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    isas.push_back(&Avx2Isa());
-  }
+#if defined(__x86_64__) || defined(__aarch64__)
+  isas = VectorIsas();
 #endif
   isas.push_back(&ReferenceIsa());
   return isas;

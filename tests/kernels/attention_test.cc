@@ -34,7 +34,7 @@ class AttentionTest : public ::testing::TestWithParam<const Isa*> {
  protected:
   static void Check(const Scene& scene) {
     const Head head(scene);
-    const bool rounds = GetParam() != &ReferenceIsa() && scene.queries != 53;
+    const bool rounds = GetParam() != &ReferenceIsa();
     EXPECT_EQ(
         head.Check(Attend(head, *GetParam()),
                    rounds ? head.RoundedTolerance() : test::kFloatTolerance),

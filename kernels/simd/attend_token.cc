@@ -12,10 +12,10 @@
 #include "kernels/format.h"
 #include "kernels/formats/tide_layout.h"
 #include "kernels/rotation.h"
-#include "kernels/x86/isas.h"
-#include "kernels/x86/narrow_products.h"
-#include "kernels/x86/simd.h"
-#include "kernels/x86/wide_products.h"
+#include "kernels/simd/isas.h"
+#include "kernels/simd/narrow_products.h"
+#include "kernels/simd/simd.h"
+#include "kernels/simd/wide_products.h"
 
 KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::KVTIDE_ISA {
@@ -68,7 +68,7 @@ class TokenAttention {
     for (int first = 0; first < windows; first += kRunWindows) {
       AttendRun(first, std::min(first + kRunWindows, windows));
     }
-    Unrotate(Avx2Isa(), rotated_output_, rows_, value_width_);
+    Unrotate(BaseIsa(), rotated_output_, rows_, value_width_);
     for (int i = 0; i < rows_ * value_width_; ++i) {
       task_.output[i] += rotated_output_[i];
     }
@@ -77,13 +77,13 @@ class TokenAttention {
  private:
   void PrepareQueries() {
     for (int r = 0; r < rows_; ++r) {
-      Avx2Isa().load_row(task_.queries.Row(0, r), task_.queries.dtype,
+      BaseIsa().load_row(task_.queries.Row(0, r), task_.queries.dtype,
                          spec_.key_dim, plain_ + r * key_width_);
     }
     for (int i = 0; i < rows_ * key_width_; ++i) {
       rotated_[i] = plain_[i] *= spec_.scale;
     }
-    Rotate(Avx2Isa(), rotated_, rows_, key_width_);
+    Rotate(BaseIsa(), rotated_, rows_, key_width_);
     for (int r = 0; r < rows_; ++r) {
       const float* query = rotated_ + r * key_width_;
       Floats largest = Splat(1e-30F);
@@ -144,7 +144,7 @@ class TokenAttention {
       return {page.codes, page.scales, width, page.format};
     }
     if (IsHot(page.format) && width == shape.dim) return page;
-    Decode(Avx2Isa(), page, shape, Basis::kPlain, tile_);
+    Decode(BaseIsa(), page, shape, Basis::kPlain, tile_);
     return {.codes = reinterpret_cast<std::byte*>(tile_),
             .row_bytes = width * int64_t{sizeof(float)}};
   }
@@ -188,8 +188,8 @@ class TokenAttention {
             Fma(mean, Load(rotated_ + (row + r) * key_width_ + c), dots[r]);
       }
     }
-    const __m128 biases = FoldEach(dots, Plus()) *
-                          LoadAt<float>(page.scales + kTideMeanScaleOffset, 0);
+    const Four biases = FoldEach(dots, Plus()) *
+                        LoadAt<float>(page.scales + kTideMeanScaleOffset, 0);
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       const Floats bias = Splat(biases[r]);
@@ -267,8 +267,8 @@ class TokenAttention {
         Store(at, IsTide(kFormat) ? weight * TokenScales(values, i) : weight);
       }
     }
-    const __m128 total = FoldEach(totals, Plus());
-    const __m128 square = FoldEach(squares, Plus());
+    const Four total = FoldEach(totals, Plus());
+    const Four square = FoldEach(squares, Plus());
     for (int r = 0; r < kRows; ++r) sums[r] = {maxima[r], total[r], square[r]};
   }
 

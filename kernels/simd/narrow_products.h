@@ -1,7 +1,7 @@
 // The products of wide_products.h in integers, for 2-bit and 4-bit pages.
 
-#ifndef KVTIDE_KERNELS_X86_NARROW_PRODUCTS_H_
-#define KVTIDE_KERNELS_X86_NARROW_PRODUCTS_H_
+#ifndef KVTIDE_KERNELS_SIMD_NARROW_PRODUCTS_H_
+#define KVTIDE_KERNELS_SIMD_NARROW_PRODUCTS_H_
 
 #include <algorithm>
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 #include "kernels/formats/tide_layout.h"
 #include "kernels/page.h"
-#include "kernels/x86/simd.h"
+#include "kernels/simd/simd.h"
 
 KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::KVTIDE_ISA {
@@ -48,8 +48,8 @@ void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRows; ++i) {
       sums[i] =
-          AddDots(sums[i], bytes & _mm512_sllv_epi32(lowest, shifts[i % 2]),
-                  SplatWord(queries + (quad * kRows + i / 2) * 4));
+          AddKeyDots(sums[i], bytes & _mm512_sllv_epi32(lowest, shifts[i % 2]),
+                     SplatWord(queries + (quad * kRows + i / 2) * 4));
     }
   } while (++quad < width / 4);
 #pragma GCC unroll 4
@@ -71,30 +71,34 @@ template <int kBits, int kRows>
 void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
                   const std::byte* ahead, float* dots) {
   // The quads that a 16-bit sum can take: it sees two channels of each.
-  constexpr int kQuads = 32767 / (127 * ((1 << kBits) - 1)) / 2;
+  constexpr int kQuads =
+      kShortSums ? 32767 / (127 * ((1 << kBits) - 1)) / 2 : kMaxDim;
   constexpr int kQuadBytes = kBits * 16;
-#pragma GCC unroll 2
-  for (int half = 0; half < 2; ++half) {  // Of the tokens.
-    const auto [byte, shift] =
-        TideSlot(Role::kKeys, kBits, width, half * 16, 0);
+  // A pass takes a vector of tokens, and those 8 later, which share its bytes.
+  constexpr int kPasses = kPageVectors / 2;
+#pragma GCC unroll 4
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int token = pass * kLanes / 8 * 16 + pass * kLanes % 8;
+    const auto [byte, shift] = TideSlot(Role::kKeys, kBits, width, token, 0);
     for (int quad = 0; quad < width / 4;) {
       const bool first = quad == 0;
       const int end = std::min(width / 4, quad + kQuads);
       Bytes sums[2 * kRows];
 #pragma GCC unroll 8
-      for (Bytes& sum : sums) sum = _mm256_setzero_si256();
+      for (Bytes& sum : sums) sum = Bytes{};
       do {
-        Prefetch(ahead, (half * width / 4 + quad) * kQuadBytes / 2);
+        Prefetch(ahead, (pass * width / 4 + quad) * kQuadBytes / kPasses);
         const Bytes bytes = LoadGroups(codes + quad * kQuadBytes + byte);
 #pragma GCC unroll 8
         for (int i = 0; i < 2 * kRows; ++i) {
-          sums[i] = AddDots(sums[i], Field<kBits>(bytes, shift + i % 2 * kBits),
-                            SplatWord(queries + (quad * kRows + i / 2) * 4));
+          sums[i] =
+              AddKeyDots(sums[i], Field<kBits>(bytes, shift + i % 2 * kBits),
+                         SplatWord(queries + (quad * kRows + i / 2) * 4));
         }
       } while (++quad < end);
 #pragma GCC unroll 8
       for (int i = 0; i < 2 * kRows; ++i) {
-        float* to = dots + i / 2 * kPageTokens + (half * 2 + i % 2) * kLanes;
+        float* to = dots + i / 2 * kPageTokens + token + i % 2 * 8;
         Store(to, first ? TotalDots(sums[i]) : TotalDots(sums[i]) + Load(to));
       }
     }
@@ -115,8 +119,8 @@ struct NarrowWeights {
         folds[r] = Max(folds[r], Load(weights + r * kPageTokens + t));
       }
     }
-    const __m128 greatest = FoldEach(folds, Greatest());
-    const __m128 per_step = 255.0F / greatest;
+    const Four greatest = FoldEach(folds, Greatest());
+    const Four per_step = 255.0F / greatest;
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       folds[r] = Splat(0);
@@ -127,9 +131,9 @@ struct NarrowWeights {
         folds[r] += code;
       }
     }
-    _mm_storeu_ps(steps, greatest * (1.0F / 255));
-    _mm_storeu_ps(offsets,
-                  FoldEach(folds, Plus()) * TideCenter(bits) + kLowestDots);
+    StoreFour(steps, greatest * (1.0F / 255));
+    StoreFour(offsets,
+              FoldEach(folds, Plus()) * TideCenter(bits) + kLowestDots);
   }
 
   alignas(64) uint8_t codes[kRows][kPageTokens];
@@ -155,15 +159,17 @@ inline void NarrowSumColumns(const std::byte* codes, int width, int channel,
   for (int four = 0; four < kPageTokens / 4; ++four) {  // Tokens at a time.
 #pragma GCC unroll 2
     for (int i = 0; i < kVectors; ++i) {
+      // A group has eight channels, and `channel` begins one.
+      const int c = i * kLanes;
       const Bytes field = Field<kBits>(
-          LoadGroups(codes + (channel + i * kLanes) * kChannelBytes +
+          LoadGroups(codes + (channel + c / 8 * 8) * kChannelBytes + c % 8 * 4 +
                          four / kPerByte * 32,
                      8 * kChannelBytes),
           four % kPerByte * kBits);
       for (int r = 0; r < kRows; ++r) {
         Bytes& sum = sums[r * kVectors + i];
-        sum =
-            AddDots(sum, SplatWord(fours + r * kPageTokens + four * 4), field);
+        sum = AddValueDots(sum, field,
+                           SplatWord(fours + r * kPageTokens + four * 4));
       }
     }
   }
@@ -188,11 +194,11 @@ void NarrowSum(const std::byte* codes, int width, const float* weights,
     NarrowSumColumns<kBits, kRows, kVectors>(codes, width, c, narrow, ahead,
                                              output);
   }
-  if (c < width)
+  if (kLanes >= 8 && c < width)
     NarrowSumColumns<kBits, kRows, 1>(codes, width, c, narrow, ahead, output);
 }
 
 }  // namespace kvtide::kernels::KVTIDE_ISA
 KVTIDE_END_SIMD
 
-#endif  // KVTIDE_KERNELS_X86_NARROW_PRODUCTS_H_
+#endif  // KVTIDE_KERNELS_SIMD_NARROW_PRODUCTS_H_

@@ -1,24 +1,36 @@
 // The instruction set that this file is being compiled for: the namespace of
 // its code, and the markers that enclose it.
 
-#ifndef KVTIDE_KERNELS_X86_TARGET_H_
-#define KVTIDE_KERNELS_X86_TARGET_H_
+#ifndef KVTIDE_KERNELS_SIMD_TARGET_H_
+#define KVTIDE_KERNELS_SIMD_TARGET_H_
 
+#if defined(__x86_64__)
 // GCC 12 takes the AVX-512 intrinsics' undefined vectors for mistakes.
 #if !defined(__clang__)
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
-
 #include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
 
 #if defined(KVTIDE_AVX512)
 #define KVTIDE_ISA avx512
 #define KVTIDE_FEATURES \
   "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
-#else
+#elif defined(KVTIDE_AVX512BW)
+#define KVTIDE_ISA avx512bw
+#define KVTIDE_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#elif defined(__x86_64__)
 #define KVTIDE_ISA avx2
 #define KVTIDE_FEATURES "avx2,fma,f16c"
+#elif defined(KVTIDE_I8MM)
+#define KVTIDE_ISA i8mm
+#define KVTIDE_FEATURES "arch=armv8.2-a+dotprod+i8mm"
+#else
+#define KVTIDE_ISA neon
+#define KVTIDE_FEATURES "arch=armv8.2-a+dotprod"
 #endif
 
 // The instruction set is switched on for a region, not for a whole file: with a
@@ -37,4 +49,4 @@
 #define KVTIDE_END_SIMD _Pragma("GCC pop_options")
 #endif
 
-#endif  // KVTIDE_KERNELS_X86_TARGET_H_
+#endif  // KVTIDE_KERNELS_SIMD_TARGET_H_

@@ -8,9 +8,12 @@
 #include <span>
 
 #include "kernels/format.h"
+#include "kernels/formats/tide_layout.h"
 #include "kernels/rotation.h"
-#include "kernels/x86/isas.h"
-#include "kernels/x86/simd.h"
+#include "kernels/simd/isas.h"
+#include "kernels/simd/narrow_chunk.h"
+#include "kernels/simd/simd.h"
+#include "kernels/simd/wide_panels.h"
 
 KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::KVTIDE_ISA {
@@ -18,90 +21,6 @@ namespace {
 
 // The tokens whose logits are held at once, against one maximum.
 constexpr int kRunTokens = 128;
-constexpr int kPanelRows = 4;
-
-// c[i][lane] (+)= sum over k of a[i * a_row + k * a_step] * b[k][lane].
-struct Product {
-  const float* a;
-  int a_row;
-  int a_step;
-  const float* b;
-  float* c;
-  int pitch;  // Of b and c.
-  int rows;   // Rounded up to kPanelRows, in both a and c.
-  int depth;
-};
-
-enum class Mode { kSet, kAdd };
-
-template <Mode kMode, int kVectors>
-void MultiplyPanel(const Product& product, int lane) {
-  const ptrdiff_t a_row = product.a_row;
-  const ptrdiff_t a_step = product.a_step;
-  const ptrdiff_t pitch = product.pitch;
-  for (int row = 0; row < product.rows; row += kPanelRows) {
-    const float* a = product.a + row * a_row;
-    const float* b = product.b + lane;
-    float* c = product.c + row * pitch + lane;
-    Floats sums[kPanelRows * kVectors];
-#pragma GCC unroll 12
-    for (int i = 0; i < kPanelRows * kVectors; ++i) {
-      sums[i] = kMode == Mode::kSet
-                    ? Splat(0)
-                    : Load(c + i / kVectors * pitch + i % kVectors * kLanes);
-    }
-    for (int k = product.depth; k > 0; --k, a += a_step, b += pitch) {
-#pragma GCC unroll 12
-      for (int i = 0; i < kPanelRows * kVectors; ++i) {
-        sums[i] = Fma(Splat(a[i / kVectors * a_row]),
-                      Load(b + i % kVectors * kLanes), sums[i]);
-      }
-    }
-#pragma GCC unroll 12
-    for (int i = 0; i < kPanelRows * kVectors; ++i) {
-      Store(c + i / kVectors * pitch + i % kVectors * kLanes, sums[i]);
-    }
-  }
-}
-
-template <Mode kMode>
-void Multiply(const Product& product, int lanes) {
-  for (int lane = 0; lane < lanes;) {
-    const int left = (lanes - lane) / kLanes;
-    // Two and two keep the multipliers busier than three and one.
-    const int vectors = left == 4 ? 2 : std::min(left, 3);
-    WithConstant<3, 2, 1>(vectors, [&](auto count) {
-      MultiplyPanel<kMode, count()>(product, lane);
-    });
-    lane += vectors * kLanes;
-  }
-}
-
-// Transposes a [rows, columns] array; both are multiples of eight.
-void Transpose(const float* from, int from_pitch, int rows, int columns,
-               float* to, int to_pitch) {
-  for (int r = 0; r < rows; r += 8) {
-    for (int c = 0; c < columns; c += 4) {
-      const float* block = from + r * from_pitch + c;
-      __m256 x[4];
-      for (int i = 0; i < 4; ++i) {
-        x[i] = _mm256_loadu2_m128(block + (i + 4) * from_pitch,
-                                  block + i * from_pitch);
-      }
-      const __m256 low[] = {_mm256_unpacklo_ps(x[0], x[1]),
-                            _mm256_unpacklo_ps(x[2], x[3])};
-      const __m256 high[] = {_mm256_unpackhi_ps(x[0], x[1]),
-                             _mm256_unpackhi_ps(x[2], x[3])};
-      float* out = to + c * to_pitch + r;
-      _mm256_storeu_ps(out, _mm256_shuffle_ps(low[0], low[1], 0x44));
-      _mm256_storeu_ps(out + to_pitch, _mm256_shuffle_ps(low[0], low[1], 0xee));
-      _mm256_storeu_ps(out + 2 * to_pitch,
-                       _mm256_shuffle_ps(high[0], high[1], 0x44));
-      _mm256_storeu_ps(out + 3 * to_pitch,
-                       _mm256_shuffle_ps(high[0], high[1], 0xee));
-    }
-  }
-}
 
 // An array for each basis.
 struct PerBasis {
@@ -125,17 +44,23 @@ class ChunkAttention {
         key_width_(PaddedDim(spec_.key_dim)),
         value_width_(PaddedDim(spec_.value_dim)),
         by_row_(workspace.TakeFilled(
-            lanes_ * std::max(key_width_, value_width_), 0.0F)),
+            lanes_ * RoundUp(std::max(key_width_, value_width_), kLanes),
+            0.0F)),
         queries_{workspace.Take<float>(key_width_ * pitch_),
                  workspace.Take<float>(key_width_ * pitch_)},
-        outputs_{workspace.TakeFilled(value_width_ * pitch_, 0.0F),
-                 workspace.TakeFilled(value_width_ * pitch_, 0.0F)},
+        outputs_{
+            workspace.TakeFilled(RoundUp(value_width_, kLanes) * pitch_, 0.0F),
+            workspace.TakeFilled(RoundUp(value_width_, kLanes) * pitch_, 0.0F)},
         logits_(workspace.Take<float>((kRunTokens + kPanelRows) * pitch_)),
         max_(workspace.TakeFilled(lanes_, kNoLogit)),
         energy_(workspace.TakeFilled(lanes_, 0.0F)),
         token_of_lane_(workspace.Take<Ints>(lanes_ / kLanes)),
         tile_(workspace.TakeFilled(
-            kPageTokens * std::max(key_width_, value_width_), 0.0F)) {}
+            kPageTokens * std::max(key_width_, value_width_), 0.0F)),
+        biases_(workspace.Take<float>(kPanelRows * pitch_)),
+        every_channel_(workspace.TakeFilled(lanes_, 0.0F)),
+        narrow_keys_(key_width_, lanes_, pitch_, workspace),
+        narrow_values_(value_width_, lanes_, pitch_, workspace) {}
 
   void Run() {
     PrepareQueries();
@@ -161,7 +86,7 @@ class ChunkAttention {
       token_of_lane_[lane / kLanes][lane % kLanes] = lane / group;
     }
     for (int r = 0; r < rows_; ++r) {
-      Avx2Isa().load_row(task_.queries.Row(r / group, r % group),
+      BaseIsa().load_row(task_.queries.Row(r / group, r % group),
                          task_.queries.dtype, spec_.key_dim,
                          by_row_ + r * key_width_);
     }
@@ -173,54 +98,95 @@ class ChunkAttention {
         Store(energy_ + lane, Fma(query, query, Load(energy_ + lane)));
       }
     }
-    Rotate(Avx2Isa(), by_row_, rows_, key_width_);
+    Rotate(BaseIsa(), by_row_, rows_, key_width_);
     Transpose(by_row_, key_width_, lanes_, key_width_, queries_.rotated,
               pitch_);
+    narrow_keys_.SetQueries(queries_.rotated);
   }
 
   // Decodes a page into the tile, and returns the basis that it is in.
   Basis DecodeTile(const Page& page, const PageShape& shape) {
     const Codec& codec = CodecOf(page.format);
-    codec.decode(Avx2Isa(), page, shape, tile_);
+    codec.decode(BaseIsa(), page, shape, tile_);
     return codec.basis;
   }
 
   void AttendRun(std::span<const WindowView> windows, int tokens,
                  WindowSums* sums) {
     float* logits = logits_;
-    for (const WindowView& window : windows) {
-      const Basis basis =
-          DecodeTile(window.keys, spec_.Shape(Role::kKeys, window));
-      Multiply<Mode::kSet>({tile_, key_width_, 1, queries_[basis], logits,
-                            pitch_, window.tokens, key_width_},
-                           lanes_);
-      Discount(window, logits);
-      CapAndMask(window, logits);
-      logits += window.tokens * pitch_;
+    for (size_t w = 0; w < windows.size(); ++w) {
+      if (w % kPanelRows == 0) MultiplyMeans(windows.subspan(w));
+      ComputeLogits(windows[w], biases_ + w % kPanelRows * pitch_, logits);
+      CapAndMask(windows[w], logits);
+      logits += windows[w].tokens * pitch_;
     }
     RaiseMaxima(tokens);
     logits = logits_;
     for (const WindowView& window : windows) {
-      Exponentiate(window.tokens, logits, sums);
-      const int rows = DistinctRows(window);
-      for (int r = 0; rows < window.tokens && r < rows_; ++r) {
-        logits[r] = sums[r].sum;
+      if (IsNarrow(window.values.format)) {
+        AddNarrowValues(window, logits, sums);
+      } else {
+        AddWideValues(window, logits, sums);
       }
-      const Basis basis = DecodeTile(
-          window.values, spec_.Shape(Role::kValues, window.position, rows));
-      Multiply<Mode::kAdd>({tile_, 1, value_width_, logits, outputs_[basis],
-                            pitch_, value_width_, rows},
-                           lanes_);
       logits += window.tokens * pitch_;
       sums += rows_;
     }
+    narrow_values_.Flush(outputs_.rotated);
   }
 
-  void Discount(const WindowView& window, float* logits) const {
-    if (window.key_noise == 0) return;
+  // Gives the first windows with narrow keys their biases: the products with
+  // their mean keys. Those are in floats, as a mean may dwarf the rest.
+  void MultiplyMeans(std::span<const WindowView> windows) {
+    bool any = false;
+    for (size_t w = 0; w < std::min<size_t>(kPanelRows, windows.size()); ++w) {
+      const Page& page = windows[w].keys;
+      if (!IsNarrow(page.format)) continue;
+      any = true;
+      const auto scale = LoadAt<float>(page.scales + kTideMeanScaleOffset, 0);
+      for (int c = 0; c < key_width_; ++c) {
+        tile_[w * key_width_ + c] =
+            scale * LoadAt<int8_t>(page.scales + kTideMeanOffset, c);
+      }
+    }
+    if (!any) return;
+    Multiply<Mode::kSet>({tile_, key_width_, 1, queries_.rotated, biases_,
+                          pitch_, kPanelRows, key_width_},
+                         lanes_);
+  }
+
+  void ComputeLogits(const WindowView& window, float* biases, float* logits) {
+    if (IsNarrow(window.keys.format)) {
+      Discount(window.key_noise, 1, biases);
+      narrow_keys_.Logits(window.keys, window.tokens, biases, logits);
+      return;
+    }
+    const Basis basis =
+        DecodeTile(window.keys, spec_.Shape(Role::kKeys, window));
+    Multiply<Mode::kSet>({tile_, key_width_, 1, queries_[basis], logits, pitch_,
+                          window.tokens, key_width_},
+                         lanes_);
+    Discount(window.key_noise, window.tokens, logits);
+  }
+
+  void AddWideValues(const WindowView& window, float* logits,
+                     WindowSums* sums) {
+    Exponentiate(window.tokens, logits, sums);
+    const int rows = DistinctRows(window);
+    for (int r = 0; rows < window.tokens && r < rows_; ++r) {
+      logits[r] = sums[r].sum;
+    }
+    const Basis basis = DecodeTile(
+        window.values, spec_.Shape(Role::kValues, window.position, rows));
+    Multiply<Mode::kAdd>({tile_, 1, value_width_, logits, outputs_[basis],
+                          pitch_, value_width_, rows},
+                         lanes_);
+  }
+
+  void Discount(float key_noise, int tokens, float* logits) const {
+    if (key_noise == 0) return;
     for (int lane = 0; lane < lanes_; lane += kLanes) {
-      const Floats excess = Load(energy_ + lane) * (window.key_noise / 2);
-      for (int i = lane; i < window.tokens * pitch_; i += pitch_) {
+      const Floats excess = Load(energy_ + lane) * (key_noise / 2);
+      for (int i = lane; i < tokens * pitch_; i += pitch_) {
         Store(logits + i, Load(logits + i) - excess);
       }
     }
@@ -259,6 +225,7 @@ class ChunkAttention {
       if (MaxLane(max - before) == 0) continue;
       Store(max_ + lane, max);
       const Floats rescale = Exp(before - max);
+      Store(every_channel_ + lane, Load(every_channel_ + lane) * rescale);
       for (int i = lane; i < value_width_ * pitch_; i += pitch_) {
         Store(outputs_.plain + i, Load(outputs_.plain + i) * rescale);
         Store(outputs_.rotated + i, Load(outputs_.rotated + i) * rescale);
@@ -280,22 +247,64 @@ class ChunkAttention {
         sum += weight;
         square = Fma(weight, weight, square);
       }
-      for (int i = 0; i < std::min(kLanes, rows_ - lane); ++i) {
-        sums[lane + i] = {max[i], sum[i], square[i]};
+      WriteSums(lane, sum, square, sums);
+    }
+  }
+
+  void AddNarrowValues(const WindowView& window, const float* logits,
+                       WindowSums* sums) {
+    if (narrow_values_.full()) narrow_values_.Flush(outputs_.rotated);
+    narrow_values_.Add(window.values);
+    float scales[kPageTokens];
+    LoadScales(window.values, scales);
+    const int pitch = pitch_;
+    const int tokens = window.tokens;
+    Floats weights[kPageTokens];
+    for (int t = tokens; t < kPageTokens; ++t) weights[t] = Splat(0);
+    for (int lane = 0; lane < lanes_; lane += kLanes) {
+      const Floats max = Load(max_ + lane);
+      Floats sum = Splat(0);
+      Floats square = Splat(0);
+      Floats greatest = Splat(0);
+#pragma GCC unroll 2
+      for (int t = 0; t < tokens; ++t) {
+        const Floats weight = RoughExp(Load(logits + t * pitch + lane) - max);
+        sum += weight;
+        square = Fma(weight, weight, square);
+        weights[t] = weight * scales[t];
+        greatest = Max(greatest, weights[t]);
       }
+      WriteSums(lane, sum, square, sums);
+      Store(every_channel_ + lane,
+            Load(every_channel_ + lane) +
+                narrow_values_.SetWeights(lane, weights, greatest));
+    }
+  }
+
+  void WriteSums(int lane, Floats sum, Floats square, WindowSums* sums) const {
+    for (int i = 0; i < std::min(kLanes, rows_ - lane); ++i) {
+      sums[lane + i] = {max_[lane + i], sum[i], square[i]};
     }
   }
 
   void WriteOutput() {
     std::copy_n(max_, rows_, task_.max);
-    const int size = rows_ * value_width_;
-    Transpose(outputs_.rotated, pitch_, value_width_, lanes_, by_row_,
-              value_width_);
-    Unrotate(Avx2Isa(), by_row_, rows_, value_width_);
-    std::copy_n(by_row_, size, task_.output);
-    Transpose(outputs_.plain, pitch_, value_width_, lanes_, by_row_,
-              value_width_);
-    for (int i = 0; i < size; ++i) task_.output[i] += by_row_[i];
+    const int width = value_width_;
+    const int padded = RoundUp(width, kLanes);
+    Transpose(outputs_.rotated, pitch_, padded, lanes_, by_row_, padded);
+    for (int r = 0; r < rows_; ++r) {
+      for (int c = 0; c < width; ++c) {
+        task_.output[r * width + c] =
+            by_row_[r * padded + c] + every_channel_[r];
+      }
+    }
+    Unrotate(BaseIsa(), task_.output, rows_, width);
+    Transpose(outputs_.plain, pitch_, padded, lanes_, by_row_, padded);
+    for (int r = 0; r < rows_; ++r) {
+      for (int c = 0; c < width; ++c) {
+        task_.output[r * width + c] += by_row_[r * padded + c];
+      }
+    }
   }
 
   const SpanTask& task_;
@@ -313,6 +322,11 @@ class ChunkAttention {
   float* const energy_;     // [lanes]: the queries' squared norms.
   Ints* const token_of_lane_;
   float* const tile_;
+  float* const biases_;  // [kPanelRows, pitch]
+  // [lanes]: what is still to be added to each channel of the rotated outputs.
+  float* const every_channel_;
+  NarrowKeys narrow_keys_;
+  NarrowValues narrow_values_;
 };
 
 }  // namespace

@@ -1,29 +1,50 @@
-// Vector helpers, written once for either instruction set.
+// Vector helpers, written once for every instruction set.
 
-#ifndef KVTIDE_KERNELS_X86_SIMD_H_
-#define KVTIDE_KERNELS_X86_SIMD_H_
+#ifndef KVTIDE_KERNELS_SIMD_SIMD_H_
+#define KVTIDE_KERNELS_SIMD_SIMD_H_
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
 #include "kernels/formats/tide_layout.h"
 #include "kernels/page.h"
 
-#if defined(KVTIDE_AVX512)
-#include "kernels/x86/avx512.h"
+#if defined(KVTIDE_AVX512) || defined(KVTIDE_AVX512BW)
+#include "kernels/simd/avx512.h"
+#elif defined(__x86_64__)
+#include "kernels/simd/avx2.h"
 #else
-#include "kernels/x86/avx2.h"
+#include "kernels/simd/neon.h"
 #endif
 
 KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::KVTIDE_ISA {
 
 using Ints [[gnu::vector_size(sizeof(Floats))]] = int32_t;
+using Words [[gnu::vector_size(sizeof(Floats))]] = uint32_t;
 
 inline constexpr int kPageVectors = kPageTokens / kLanes;
 inline constexpr float kMasked = -std::numeric_limits<float>::infinity();
+// Adding this to a small number rounds it, and leaves that in the low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
+template <typename To, typename From>
+inline To BitsAs(From vector) {
+  return reinterpret_cast<To>(vector);
+}
+
+inline Bytes LoadBytes(const void* from) {
+  return BitsAs<Bytes>(Load(static_cast<const float*>(from)));
+}
+inline void StoreWords(void* to, Words words) {
+  std::memcpy(to, &words, sizeof(words));
+}
+inline void StoreFour(float* to, Four four) {
+  std::memcpy(to, &four, sizeof(four));
+}
 
 template <auto kValue>
 using Constant = std::integral_constant<decltype(kValue), kValue>;
@@ -74,18 +95,17 @@ struct Plus {
 };
 
 struct Greatest {
-  __m128 operator()(__m128 a, __m128 b) const { return _mm_max_ps(a, b); }
-  __m256 operator()(__m256 a, __m256 b) const { return _mm256_max_ps(a, b); }
-#if defined(KVTIDE_AVX512)
-  __m512 operator()(__m512 a, __m512 b) const { return _mm512_max_ps(a, b); }
-#endif
+  template <typename Vector>
+  Vector operator()(Vector a, Vector b) const {
+    return Max(a, b);
+  }
 };
 
 template <typename Combine>
 inline float FoldLanes(Floats x, Combine combine) {
-  __m128 four = FoldRuns(x, combine);
-  four = combine(four, _mm_movehl_ps(four, four));
-  return _mm_cvtss_f32(combine(four, _mm_movehdup_ps(four)));
+  Four four = FoldRuns(x, combine);
+  four = combine(four, Four{four[2], four[3], four[2], four[3]});
+  return combine(four, Four{four[1], four[1], four[3], four[3]})[0];
 }
 
 inline float SumLanes(Floats x) { return FoldLanes(x, Plus()); }
@@ -93,15 +113,14 @@ inline float MaxLane(Floats x) { return FoldLanes(x, Greatest()); }
 
 // Lane i of the result is the fold of x[i], for up to four vectors.
 template <int kCount, typename Combine>
-inline __m128 FoldEach(const Floats (&x)[kCount], Combine combine) {
+inline Four FoldEach(const Floats (&x)[kCount], Combine combine) {
   const Floats low =
       combine(ZipLow(x[0], x[1 % kCount]), ZipHigh(x[0], x[1 % kCount]));
   Floats high = low;
   if constexpr (kCount > 2) {
     high = combine(ZipLow(x[2], x[3 % kCount]), ZipHigh(x[2], x[3 % kCount]));
   }
-  return FoldRuns(combine(Pick<0x44>(low, high), Pick<0xee>(low, high)),
-                  combine);
+  return FoldRuns(combine(LowPairs(low, high), HighPairs(low, high)), combine);
 }
 
 // exp(x) for x <= 0, within 2e-7 of itself. Below -40 it gives 0, which keeps
@@ -119,6 +138,19 @@ inline Floats Exp(Floats x) {
   return x >= Splat(-40) ? TimesPowerOfTwo(series, n) : Splat(0);
 }
 
+// The same within 1e-4, for weights that are about to be rounded to 8 bits.
+// Below -40 it gives exp(-40).
+inline Floats RoughExp(Floats x) {
+  const Floats bounded = Max(x, Splat(-40));
+  const Floats n = Fma(bounded, Splat(1.44269504F), Splat(kRounder));
+  const Floats r = Fma(bounded, Splat(1.44269504F), kRounder - n);
+  Floats power = Splat(0.05500893F);  // 2^r, for |r| <= 1/2.
+  for (const float term : {0.24221097F, 0.6932829F, 1.0F}) {
+    power = Fma(power, r, Splat(term));
+  }
+  return BitsAs<Floats>(BitsAs<Words>(power) + (BitsAs<Words>(n) << 23));
+}
+
 // cap * tanh(x / cap).
 inline Floats SoftCap(Floats x, float cap) {
   const Floats e = Exp(Abs(x) * (-2 / cap));
@@ -129,4 +161,4 @@ inline Floats SoftCap(Floats x, float cap) {
 }  // namespace kvtide::kernels::KVTIDE_ISA
 KVTIDE_END_SIMD
 
-#endif  // KVTIDE_KERNELS_X86_SIMD_H_
+#endif  // KVTIDE_KERNELS_SIMD_SIMD_H_

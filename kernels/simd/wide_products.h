@@ -4,15 +4,15 @@
 // is a page that comes later, which is prefetched at the pace at which this is
 // read.
 
-#ifndef KVTIDE_KERNELS_X86_WIDE_PRODUCTS_H_
-#define KVTIDE_KERNELS_X86_WIDE_PRODUCTS_H_
+#ifndef KVTIDE_KERNELS_SIMD_WIDE_PRODUCTS_H_
+#define KVTIDE_KERNELS_SIMD_WIDE_PRODUCTS_H_
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "kernels/page.h"
-#include "kernels/x86/simd.h"
+#include "kernels/simd/simd.h"
 
 KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::KVTIDE_ISA {
@@ -57,8 +57,7 @@ void WideLogits(const std::byte* rows, int64_t row_bytes, int tokens, int width,
     }
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
-      _mm_storeu_ps(logits + r * kPageTokens + first,
-                    FoldEach(dots[r], Plus()));
+      StoreFour(logits + r * kPageTokens + first, FoldEach(dots[r], Plus()));
     }
   }
 }
@@ -112,4 +111,4 @@ void WideSum(const std::byte* rows, int64_t row_bytes, int tokens, int width,
 }  // namespace kvtide::kernels::KVTIDE_ISA
 KVTIDE_END_SIMD
 
-#endif  // KVTIDE_KERNELS_X86_WIDE_PRODUCTS_H_
+#endif  // KVTIDE_KERNELS_SIMD_WIDE_PRODUCTS_H_
