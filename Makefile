@@ -21,18 +21,20 @@ CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 FUZZ_SECONDS ?= 120
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ASK ?= examples/handbook.txt --ask all --passages 1
-GGML ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide/ggml-$(firstword $(shell cksum bench/ggml/requirements.txt))
-DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done $(GGML)/source chromium
+PEERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide
+peer = PYTHON=$(BIN)/python JOBS=$(JOBS) scripts/peer $(1) $(PEERS)/$(1) $(2)
+LLAMA_PROGRAMS := llama-bench llama-cli llama-completion llama-embedding llama-perplexity llama-server
+DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done peer-sources chromium conda-llama
 # The manager's tests that run under ThreadSanitizer. It is slow, so test-long has the other policies.
 RACES := Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed*:Policies/ModelTest.*/qevict0
-CXX_FOLDERS := base kernels eviction cachemgr replay sidecar python tests bench
+CXX_FOLDERS := base kernels eviction cachemgr replay sidecar c llama python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-package \
-  test-long test-fresh test-vllm fuzz lint format bench bench-quality install build build-sanitize \
-  build-races chromium clean
+  test-arm test-llama test-long test-fresh test-vllm fuzz lint format bench bench-llama \
+  bench-quality install build build-sanitize build-races peer-sources chromium conda-llama clean
 .NOTPARALLEL:
 
 demo: install
@@ -46,7 +48,7 @@ demo: install
 # pip keeps only one core busy, so it runs beside the compiler. Each check then has the machine.
 test: $(VENV)/.dev
 	printf '%s\n' 'build build-sanitize build-races' '$(DOWNLOADS)' | xargs -P 2 -L 1 $(MAKE)
-	$(MAKE) lint test-cpp test-sanitize test-cuda test-python test-races
+	$(MAKE) lint test-cpp test-sanitize test-cuda test-arm test-python test-llama test-races
 
 test-cpp: build
 	$(CTEST) build/release -LE cuda -E Long
@@ -60,11 +62,24 @@ test-cuda: build build-sanitize
 	$(CTEST) build/release -L cuda -E 'EmulatedKernels|Emulator|Long'
 	$(CTEST) build/sanitize -R 'EmulatedKernels|Emulator'
 
+# The Arm kernels are linted here, as only this build compiles them.
+test-arm: $(VENV)/.dev
+	JOBS=$(JOBS) scripts/test-arm
+	sed 's/ -Winvalid-pch -include [^ ]*//' -i build/arm/compile_commands.json
+	printf '%s\n' kernels/simd/*.cc | xargs -P $(JOBS) -L 1 $(BIN)/clang-tidy -p build/arm --quiet
+
+# Every program of conda-forge's build, and the smallest of a build from source.
+test-llama: install $(VENV)/.dev conda-llama
+	$(call peer,llama.cpp,llama-completion)
+	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m 'not long'
+
 # What is slow and seldom fails: run it after a change to the manager or to the commands.
 test-long: build build-races install
 	$(CTEST) build/release -R Long
 	TSAN_OPTIONS=halt_on_error=1 build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*'
 	$(PARALLEL_PYTEST) -m long
+	$(call peer,llama.cpp,$(LLAMA_PROGRAMS))
+	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m long
 
 test-gpu:
 	scripts/test-gpu
@@ -113,7 +128,7 @@ fuzz: $(VENV)/.dev
 	done
 
 # clang-tidy cannot read GCC's precompiled headers. Without them it also finds a missing #include.
-lint: build install $(GGML)/source
+lint: build install peer-sources
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --quiet .
@@ -128,9 +143,9 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 
-bench: build install $(GGML)/source $(VENV)/quanto/.done
-	cmake -S bench/ggml -B $(GGML)/build -G Ninja -DGGML_SOURCE=$(GGML)/source
-	cmake --build $(GGML)/build -j $(JOBS)
+bench: build install $(VENV)/quanto/.done
+	$(call peer,llama.cpp,ggml)
+	$(call peer,ik_llama.cpp,ggml)
 	cmake --build build/release -j $(JOBS) --target kvtide_bench kvtide_fork_bench
 	$(BIN)/python bench/decode_bench.py build/release/bench/kvtide_bench --chart build/speed.png
 	build/release/bench/kvtide_fork_bench
@@ -138,6 +153,11 @@ bench: build install $(GGML)/source $(VENV)/quanto/.done
 	@scripts/install-system time
 	$(BIN)/python bench/replay_bench.py
 	$(BIN)/python bench/sidecar_bench.py
+
+bench-llama: install $(VENV)/.dev
+	$(call peer,llama.cpp,llama-bench llama-perplexity llama-quantize)
+	$(call peer,ik_llama.cpp,llama-bench)
+	$(BIN)/python bench/llama_bench.py $(PEERS) $(LLAMA)
 
 bench-quality: install $(VENV)/kvpress/.done
 	$(BIN)/python bench/quality_bench.py $(MODEL) $(ASK) --kvpress $(VENV)/kvpress
@@ -151,14 +171,14 @@ install: $(VENV)/.tools
 # The same, with the tests and the benchmarks. It leaves `install` nothing to compile.
 build: $(VENV)/.dev
 	$(CONFIGURE) -B build/release -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
-	  -DKVTIDE_BENCH=ON -DKVTIDE_GGML=$(GGML)
+	  -DKVTIDE_BENCH=ON -DKVTIDE_PEERS=$(PEERS)
 	cmake --build build/release -j $(JOBS)
 
 build-sanitize: $(VENV)/.dev
 	$(CONFIGURE) -B build/sanitize -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
-	cmake --build build/sanitize -j $(JOBS) --target kvtide_tests kvtide_replay_tests \
-	  kvtide_cuda_tests kvtide_cuda_check trace_fuzzer contract_fuzzer
+	cmake --build build/sanitize -j $(JOBS) --target kvtide_tests kvtide_kernel_tests \
+	  kvtide_c_tests kvtide_replay_tests kvtide_cuda_tests kvtide_cuda_check trace_fuzzer contract_fuzzer
 
 build-races: $(VENV)/.dev
 	$(CONFIGURE) -B build/races -DKVTIDE_CUDA=OFF \
@@ -176,7 +196,7 @@ $(VENV)/.dev: $(VENV)/.tools
 	@scripts/install-system $(TEST_PACKAGES)
 	@echo "Installing pytest, clang-tidy, ruff and mypy into $(VENV)"
 	@$(PIP) pytest pytest-xdist 'clang-tidy~=22.1.8' 'ruff~=0.17.8' 'mypy~=2.5.0' \
-	  grpcio-health-checking grpcio-reflection gguf
+	  grpcio-health-checking grpcio-reflection gguf sentencepiece
 	@touch $@
 
 chromium:
@@ -192,12 +212,17 @@ $(VENV)/oldest/.done: $(VENV)/.tools
 	@$(PIP) --no-warn-conflicts --upgrade --target $(@D) transformers==$(OLDEST_TRANSFORMERS)
 	@touch $@
 
-$(GGML)/source: | $(VENV)/.tools
-	@echo "Fetching the source of ggml, the benchmark's peer, into $(GGML)"
-	@$(BIN)/python -m pip download --quiet --disable-pip-version-check --no-deps --no-binary :all: \
-	  --no-build-isolation -r bench/ggml/requirements.txt -d $(GGML)
-	@cd $(GGML) && tar xzf *.tar.gz --strip-components=3 --wildcards '*/vendor/llama.cpp/ggml' && \
-	  mv ggml source && rm *.tar.gz
+peer-sources: | $(VENV)/.tools
+	@$(call peer,llama.cpp)
+	@$(call peer,ik_llama.cpp)
+
+conda-llama:
+	@if ! command -v micromamba >/dev/null; then \
+	  echo "With no micromamba, the tests of conda-forge's llama.cpp will be skipped"; \
+	elif [ ! -x $(PEERS)/conda-forge/bin/llama-server ]; then \
+	  echo "Installing conda-forge's llama.cpp into $(PEERS)/conda-forge"; \
+	  micromamba create --yes --quiet -p $(PEERS)/conda-forge -c conda-forge 'llama.cpp=9222=cpu*'; \
+	fi
 
 $(VENV)/quanto/.done: $(VENV)/.tools
 	@echo "Installing optimum-quanto, for transformers' QuantizedCache, into $(@D)"

@@ -13,7 +13,7 @@
 
 namespace kvtide::bench {
 
-// The production back end, except that it attends just the last query of a
+// The production back end, except that it can attend just the last query of a
 // chunk. That makes filling a long context nearly linear in time, and still
 // gives the policy statistics to go by.
 class FastForward : public kernels::CpuBackend {
@@ -23,42 +23,50 @@ class FastForward : public kernels::CpuBackend {
   void Attend(std::span<const kernels::HeadJob> jobs) override {
     std::vector<kernels::HeadJob> shortened(jobs.begin(), jobs.end());
     for (kernels::HeadJob& job : shortened) {
-      const int64_t skipped = job.queries.tokens - 1;
-      job.queries = job.queries.SliceTokens(skipped, 1);
+      const int64_t skipped = skipping_ ? job.queries.tokens - 1 : 0;
+      job.queries =
+          job.queries.SliceTokens(skipped, job.queries.tokens - skipped);
       job.position += skipped;
     }
     seconds_ += Seconds([&] { CpuBackend::Attend(shortened); });
   }
 
+  void set_skipping(bool skipping) { skipping_ = skipping; }
   double seconds() const { return seconds_; }
 
  private:
+  bool skipping_ = false;
   double seconds_ = 0;
 };
 
-absl::Status CacheContender::Fill() {
-  const int64_t row = shape_.query_heads * shape_.head_dim;
+absl::Status CacheContender::Fill(const Workload& workload) {
   const int64_t chunk =
-      std::clamp<int64_t>(shape_.tokens / 32, 1, kMostNoise / row);
-  std::vector<float> output(chunk * row);
-  int64_t seed = 0;
-  for (int64_t left = shape_.tokens; left > 0; left -= chunk) {
-    for (int l = 0; l < shape_.layers; ++l, seed += 3) {
-      KVTIDE_RETURN_IF_ERROR(
-          Feed(l, std::min(left, chunk),
-               {Noise(seed), Noise(seed + 1), Noise(seed + 2), output.data()}));
+      std::clamp<int64_t>(shape_.tokens / 32, 1, Workload::kMostStepTokens);
+  std::vector<float> output(chunk * shape_.query_heads * shape_.head_dim);
+  for (int64_t at = 0; at < shape_.tokens; at += chunk) {
+    for (int l = 0; l < shape_.layers; ++l) {
+      Step step = workload.At(l, at, std::min(chunk, shape_.tokens - at));
+      step.output = output.data();
+      KVTIDE_RETURN_IF_ERROR(Feed(cache_, l, step));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status CacheContender::Feed(int layer, int64_t tokens, const Step& step) {
+absl::Status CacheContender::Attend(int layer, const Step& step) {
+  if (step.tokens == 1) return Feed(cache_, layer, step);
+  KVTIDE_ASSIGN_OR_RETURN(Cache fork, cache_.Fork());
+  return Feed(fork, layer, step);
+}
+
+absl::Status CacheContender::Feed(Cache& cache, int layer, const Step& step) {
+  const int64_t tokens = step.tokens;
   const auto rows = [&](const float* data, int heads) {
     return Tokens::Dense(data, DType::kF32, tokens, heads, shape_.head_dim);
   };
   absl::Status status;
   seconds_ += Seconds([&] {
-    status = cache_.Attend(
+    status = cache.Attend(
         layer, rows(step.queries, shape_.query_heads),
         {rows(step.keys, shape_.kv_heads), rows(step.values, shape_.kv_heads)},
         MutableTokens::Dense(step.output, DType::kF32, tokens,
@@ -77,10 +85,13 @@ absl::StatusOr<std::unique_ptr<CacheContender>> CacheContender::Fork() const {
 }
 
 absl::StatusOr<std::unique_ptr<CacheContender>> CacheContender::Create(
-    const Shape& shape, CacheOptions options, const PoolOptions& pool) {
+    const Workload& workload, CacheOptions options, const PoolOptions& pool) {
+  const Shape& shape = workload.shape();
   KVTIDE_ASSIGN_OR_RETURN(const auto* isa, internal::ChooseIsa(pool.kernels));
   auto owned = std::make_unique<FastForward>(*isa, pool.threads);
-  const FastForward& backend = *owned;
+  FastForward& backend = *owned;
+  // Only a policy that must choose needs a model's real attention.
+  backend.set_skipping(!workload.recorded() || options.budget.back() != '%');
   options.layers.assign(shape.layers,
                         {shape.query_heads, shape.kv_heads, shape.head_dim});
   options.max_tokens = shape.tokens;
@@ -90,7 +101,8 @@ absl::StatusOr<std::unique_ptr<CacheContender>> CacheContender::Create(
                                  pool, std::move(owned)))));
   auto contender =
       std::make_unique<CacheContender>(shape, std::move(cache), backend);
-  KVTIDE_RETURN_IF_ERROR(contender->Fill());
+  KVTIDE_RETURN_IF_ERROR(contender->Fill(workload));
+  backend.set_skipping(false);
   return contender;
 }
 

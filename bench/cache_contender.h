@@ -13,19 +13,18 @@ namespace kvtide::bench {
 
 class FastForward;
 
-// A Cache that holds a context of Gaussian tokens.
+// A Cache that holds the context of a workload.
 class CacheContender final : public Contender {
  public:
   // `options` lacks only the layers.
   static absl::StatusOr<std::unique_ptr<CacheContender>> Create(
-      const Shape& shape, CacheOptions options, const PoolOptions& pool);
+      const Workload& workload, CacheOptions options, const PoolOptions& pool);
 
-  CacheContender(const Shape& shape, Cache cache, const FastForward& backend)
+  CacheContender(const Shape& shape, Cache cache, FastForward& backend)
       : shape_(shape), cache_(std::move(cache)), backend_(backend) {}
 
-  absl::Status Attend(int layer, const Step& step) override {
-    return Feed(layer, 1, step);
-  }
+  // A chunk goes to a fork, so that each finds the same context.
+  absl::Status Attend(int layer, const Step& step) override;
   KeptRows Rows(int kv_head) const override { return *cache_.Read(0, kv_head); }
   bool appends() const override { return true; }
   std::optional<double> managing_seconds() const override;
@@ -34,12 +33,12 @@ class CacheContender final : public Contender {
   absl::StatusOr<std::unique_ptr<CacheContender>> Fork() const;
 
  private:
-  absl::Status Fill();
-  absl::Status Feed(int layer, int64_t tokens, const Step& step);
+  absl::Status Fill(const Workload& workload);
+  absl::Status Feed(Cache& cache, int layer, const Step& step);
 
   const Shape shape_;
   Cache cache_;
-  const FastForward& backend_;  // Owned by the cache's pool.
+  FastForward& backend_;  // Owned by the cache's pool.
   double seconds_ = 0;
 };
 

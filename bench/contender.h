@@ -1,36 +1,19 @@
-// The KV caches that the decode benchmark compares, filled with Gaussian data.
+// The KV caches that the attention benchmark compares.
 
 #ifndef KVTIDE_BENCH_CONTENDER_H_
 #define KVTIDE_BENCH_CONTENDER_H_
 
 #include <chrono>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "cachemgr/options.h"
+#include "bench/workload.h"
 #include "cachemgr/stats.h"
 
 namespace kvtide::bench {
-
-struct Shape {
-  int layers = 1;
-  int query_heads = 32;
-  int kv_heads = 8;
-  int head_dim = 128;
-  int64_t tokens = 32'768;
-};
-
-// One layer's inputs and output for one token, each [heads, head_dim].
-struct Step {
-  const float* queries;
-  const float* keys;
-  const float* values;
-  float* output;
-};
 
 class Contender {
  public:
@@ -47,16 +30,16 @@ class Contender {
 
 using MadeContender = absl::StatusOr<std::unique_ptr<Contender>>;
 
-// ggml's flash attention over a cache of one of its types, such as "q8_0".
-MadeContender MakeGgml(const Shape& shape, const std::string& type);
+// A peer's flash attention over a cache of one of its types, such as "q8_0".
+// Both peers' symbols are ggml's, so each is a library of its own, "ggml" or
+// "ik", that exports a MakePeer.
+MadeContender LoadPeer(const std::string& peer, const std::string& type,
+                       const Workload& workload);
+// Gives null for a type that the peer lacks.
+using MakePeer = Contender*(const char* type, const Workload& workload);
 
-inline constexpr int64_t kMostNoise = 1 << 23;
-
-// Up to kMostNoise Gaussian numbers, which differ with `seed`.
-const float* Noise(int64_t seed);
-
-// Takes a step in the first layer, and gives its relative error against plain
-// attention in doubles over the contender's own rows.
+// Takes a step in the first layer, and gives its last token's relative error
+// against plain attention in doubles over the contender's own rows.
 absl::StatusOr<double> StepError(Contender& contender, const Shape& shape,
                                  const Step& step);
 

@@ -1,4 +1,4 @@
-// Times the decode steps of several KV caches in turn, and prints every time as
+// Times the steps of several KV caches in turn, and prints every time as
 // JSON for decode_bench.py. Each step starts with cold processor caches.
 
 #include <unistd.h>
@@ -34,7 +34,9 @@ constexpr int kPeerStride = 16;
 struct Options {
   Shape shape;
   std::string kernels;
+  std::string trace;
   int steps = 160;
+  int chunk = 1;
   std::vector<std::string> names;
 };
 
@@ -43,9 +45,12 @@ struct Entrant {
   nlohmann::json& record;
 };
 
-MadeContender MakeNamed(const Options& options, absl::string_view name) {
-  if (absl::ConsumePrefix(&name, "ggml-")) {
-    return MakeGgml(options.shape, std::string(name));
+MadeContender MakeNamed(const Options& options, const Workload& workload,
+                        absl::string_view name) {
+  for (const std::string peer : {"ggml", "ik"}) {
+    if (absl::ConsumePrefix(&name, peer + "-")) {
+      return LoadPeer(peer, std::string(name), workload);
+    }
   }
   const PoolOptions pool = {
       .threads = absl::ConsumeSuffix(&name, "-x2") ? 2 : 1,
@@ -60,7 +65,7 @@ MadeContender MakeNamed(const Options& options, absl::string_view name) {
     cache.policy = "fixed";
     cache.kv_types = std::string(name);
   }
-  return CacheContender::Create(options.shape, cache, pool);
+  return CacheContender::Create(workload, cache, pool);
 }
 
 // Reads several parts side by side, which is faster than one long stream.
@@ -100,21 +105,17 @@ class Sweep {
   volatile uint64_t other_sum_ = 0;
 };
 
-Step StepAt(int64_t index, std::vector<float>& output) {
-  return {Noise(3 * index + 1000), Noise(3 * index + 1001),
-          Noise(3 * index + 1002), output.data()};
-}
-
-absl::StatusOr<Entrant> Enter(const Options& options, const std::string& name,
-                              nlohmann::json& record, const Step& step) {
-  KVTIDE_ASSIGN_OR_RETURN(auto contender, MakeNamed(options, name));
+absl::StatusOr<Entrant> Enter(const Options& options, const Workload& workload,
+                              const std::string& name, nlohmann::json& record,
+                              const Step& step) {
+  KVTIDE_ASSIGN_OR_RETURN(auto contender, MakeNamed(options, workload, name));
   KVTIDE_ASSIGN_OR_RETURN(const double error,
-                          StepError(*contender, options.shape, step));
+                          StepError(*contender, workload.shape(), step));
   if (!(error < kMostError)) {
     return absl::InternalError(absl::StrCat(name, " is off by ", error));
   }
   record["error"] = error;
-  for (int l = 1; l < options.shape.layers; ++l) {
+  for (int l = 1; l < workload.shape().layers; ++l) {
     KVTIDE_RETURN_IF_ERROR(contender->Attend(l, step));
   }
   return Entrant{std::move(contender), record};
@@ -135,15 +136,27 @@ absl::Status TimeStep(const Entrant& entrant, int layers, const Step& step) {
 }
 
 absl::Status Run(const Options& options) {
-  const Shape& shape = options.shape;
+  KVTIDE_ASSIGN_OR_RETURN(
+      const auto workload,
+      options.trace.empty()
+          ? GaussianWorkload(options.shape)
+          : RecordedWorkload(options.trace, options.shape.tokens));
+  const Shape& shape = workload->shape();
   KVTIDE_ASSIGN_OR_RETURN(const auto* isa,
                           internal::ChooseIsa(options.kernels));
   nlohmann::json records;
-  std::vector<float> output(int64_t{shape.query_heads} * shape.head_dim);
+  std::vector<float> output(options.chunk * shape.query_heads * shape.head_dim);
+  const bool decodes = options.chunk == 1;
+  const auto step_at = [&](int index) {
+    Step step =
+        workload->At(0, shape.tokens + (decodes ? index : 0), options.chunk);
+    step.output = output.data();
+    return step;
+  };
   std::vector<Entrant> entrants;
   for (const std::string& name : options.names) {
-    KVTIDE_ASSIGN_OR_RETURN(Entrant entrant, Enter(options, name, records[name],
-                                                   StepAt(0, output)));
+    KVTIDE_ASSIGN_OR_RETURN(Entrant entrant, Enter(options, *workload, name,
+                                                   records[name], step_at(0)));
     entrants.push_back(std::move(entrant));
   }
   Sweep dense(shape.tokens * shape.kv_heads * shape.head_dim * 4);
@@ -151,12 +164,12 @@ absl::Status Run(const Options& options) {
                                     96 << 20, 192 << 20));
   for (int i = 0; i < options.steps; ++i) {
     for (const Entrant& entrant : entrants) {
-      if (!entrant.contender->appends() && i % kPeerStride != 0) continue;
+      if (decodes && !entrant.contender->appends() && i % kPeerStride != 0)
+        continue;
       evictor.Read();
-      KVTIDE_RETURN_IF_ERROR(
-          TimeStep(entrant, shape.layers, StepAt(i + 1, output)));
+      KVTIDE_RETURN_IF_ERROR(TimeStep(entrant, shape.layers, step_at(i + 1)));
     }
-    if (i % kPeerStride != 0) continue;
+    if (decodes && i % kPeerStride != 0) continue;
     evictor.Read();
     records["read"]["seconds"].push_back(dense.Read());
     evictor.Read();
@@ -172,17 +185,22 @@ absl::Status Run(const Options& options) {
 
 int main(int argc, char** argv) try {
   kvtide::bench::Options options;
-  CLI::App app("Times decode steps.");
+  CLI::App app("Times one layer's steps.");
   app.add_option("names", options.names,
                  "hot, adaptive or a format, then -backed, then -x2 for two "
-                 "threads; or ggml-TYPE")
+                 "threads; ggml-TYPE; or ik-TYPE")
       ->required();
-  app.add_option("--layers", options.shape.layers);
-  app.add_option("--query-heads", options.shape.query_heads);
-  app.add_option("--kv-heads", options.shape.kv_heads);
-  app.add_option("--head-dim", options.shape.head_dim);
+  app.add_option("--trace", options.trace, "Else the numbers are Gaussian")
+      ->excludes(app.add_option("--layers", options.shape.layers),
+                 app.add_option("--query-heads", options.shape.query_heads),
+                 app.add_option("--kv-heads", options.shape.kv_heads),
+                 app.add_option("--head-dim", options.shape.head_dim));
   app.add_option("--tokens", options.shape.tokens);
-  app.add_option("--steps", options.steps);
+  const CLI::Range within(int64_t{1},
+                          kvtide::bench::Workload::kMostStepTokens - 1);
+  app.add_option("--steps", options.steps)->check(within);
+  app.add_option("--chunk", options.chunk, "The tokens of a step")
+      ->check(within);
   app.add_option("--kernels", options.kernels);
   CLI11_PARSE(app, argc, argv);
   const absl::Status status = kvtide::bench::Run(options);

@@ -22,9 +22,9 @@ constexpr int kDecodedTokens = 256;
 // The forks all stay alive, so that none is given memory that another has used.
 absl::Status TimeForks(const std::string& label, const Shape& shape,
                        const CacheOptions& options) {
-  KVTIDE_ASSIGN_OR_RETURN(
-      const auto parent,
-      CacheContender::Create(shape, options, {.threads = 1}));
+  KVTIDE_ASSIGN_OR_RETURN(const auto parent,
+                          CacheContender::Create(*GaussianWorkload(shape),
+                                                 options, {.threads = 1}));
   std::vector<absl::StatusOr<Cache>> forks(kTimedForks);
   std::vector<double> ms;
   for (absl::StatusOr<Cache>& fork : forks) {
@@ -41,18 +41,20 @@ absl::Status TimeForks(const std::string& label, const Shape& shape,
 
 absl::Status MeasureSharing() {
   const Shape shape;
+  const auto workload = GaussianWorkload(shape);
   KVTIDE_ASSIGN_OR_RETURN(
       const auto parent,
-      CacheContender::Create(shape, {.budget = "10%"}, {.threads = 1}));
+      CacheContender::Create(*workload, {.budget = "10%"}, {.threads = 1}));
   std::vector<float> output(int64_t{shape.query_heads} * shape.head_dim);
   std::vector<std::unique_ptr<CacheContender>> forks(kForks);
-  int64_t seed = 1000;
+  int64_t position = shape.tokens;
   int64_t as_copies = 0;
   for (auto& fork : forks) {
     KVTIDE_ASSIGN_OR_RETURN(fork, parent->Fork());
-    for (int token = 0; token < kDecodedTokens; ++token, seed += 3) {
-      KVTIDE_RETURN_IF_ERROR(fork->Attend(
-          0, {Noise(seed), Noise(seed + 1), Noise(seed + 2), output.data()}));
+    for (int token = 0; token < kDecodedTokens; ++token) {
+      Step step = workload->At(0, position++, 1);
+      step.output = output.data();
+      KVTIDE_RETURN_IF_ERROR(fork->Attend(0, step));
     }
     as_copies += fork->cache().stats().used_bytes;
   }

@@ -18,12 +18,19 @@
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/pool_state.h"
 #include "cachemgr/internal/step.h"
+#include "cachemgr/setup.h"
 
 namespace kvtide {
 
 absl::StatusOr<Pool> Pool::Create(const PoolOptions& options) {
+  return PoolOnLentThreads(options, nullptr);
+}
+
+absl::StatusOr<Pool> PoolOnLentThreads(const PoolOptions& options,
+                                       kernels::Lender lender) {
   KVTIDE_RETURN_IF_ERROR(internal::CheckPoolOptions(options));
-  KVTIDE_ASSIGN_OR_RETURN(auto backend, internal::MakeBackend(options));
+  KVTIDE_ASSIGN_OR_RETURN(auto backend,
+                          internal::MakeBackend(options, std::move(lender)));
   return Pool(
       std::make_shared<internal::PoolState>(options, std::move(backend)));
 }

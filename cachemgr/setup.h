@@ -3,10 +3,12 @@
 #ifndef KVTIDE_CACHEMGR_SETUP_H_
 #define KVTIDE_CACHEMGR_SETUP_H_
 
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -28,6 +30,12 @@ PolicyTraits TraitsOf(absl::string_view policy);
 // Fails for what is wrong with the options whatever the model. It ignores their
 // layers and max_tokens, and all of their profile but its kv_types.
 absl::Status CheckWithoutModel(CacheOptions options, const Pool& pool);
+
+// A pool that starts no threads. `lender` calls `work` on from one to `threads`
+// threads at once, and waits for them.
+absl::StatusOr<Pool> PoolOnLentThreads(
+    const PoolOptions& options,
+    std::function<void(int threads, absl::FunctionRef<void()> work)> lender);
 
 // Why a child of fork(2) cannot use the cache, for the methods that give no
 // status.

@@ -62,7 +62,7 @@ function(precompile_all)
     HEADERS ${common} ${protobuf} <nlohmann/json.hpp>)
   precompile(TARGETS kvtide-server HEADERS ${common} ${protobuf})
   precompile(
-    TARGETS kvtide_test_support kvtide_tests kvtide_replay_tests kvtide_cuda_tests
+    TARGETS kvtide_test_support kvtide_tests kvtide_replay_tests kvtide_cuda_tests kvtide_c_tests
     HEADERS ${common} <gmock/gmock.h> <gtest/gtest.h> <random>)
   precompile(TARGETS kvtide_test_rig HEADERS ${common})
 endfunction()
@@ -71,7 +71,7 @@ cmake_language(DEFER CALL precompile_all)
 # A sanitizer instruments every template once for each file that uses it, so its builds compile
 # these targets a few files at a time. The release build keeps one command a file, for clang-tidy.
 function(lighten_sanitized)
-  foreach(target kvtide_cachemgr kvtide_contract kvtide_replay kvtide-server)
+  foreach(target kvtide_cachemgr kvtide_io kvtide_contract kvtide_replay kvtide-server)
     if(TARGET ${target})
       set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 20)
     endif()

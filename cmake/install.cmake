@@ -15,6 +15,17 @@ endif()
 set_target_properties(kvtide_cachemgr PROPERTIES EXPORT_NAME kvtide)
 install(TARGETS ${libraries} EXPORT kvtide-targets INCLUDES DESTINATION ${headers})
 
+if(KVTIDE_C)
+  install(FILES c/kvtide.h TYPE INCLUDE)
+  install(TARGETS kvtide_c EXPORT kvtide-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  install(TARGETS kvtide_llama LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  # Its paths are relative, since the prefix can be chosen after configuring.
+  file(RELATIVE_PATH headers_from_libdir
+    ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+  configure_file(c/kvtide.pc.in kvtide.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/kvtide.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()
+
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/kvtide)
 install(EXPORT kvtide-targets NAMESPACE kvtide:: DESTINATION ${package})
 configure_file(cmake/kvtide-config.cmake.in kvtide-config.cmake @ONLY)

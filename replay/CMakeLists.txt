@@ -2,12 +2,9 @@
 add_library(kvtide_contract STATIC
   contract/adjudicate.cc
   contract/digest.cc
-  io/files.cc
-  io/json.cc
-  io/proto_json.cc
-  io/text.cc)
-target_link_libraries(kvtide_contract PUBLIC
-  kvtide::kvtide kvtide_proto absl::cleanup nlohmann_json::nlohmann_json OpenSSL::Crypto)
+  io/file_digest.cc
+  io/proto_json.cc)
+target_link_libraries(kvtide_contract PUBLIC kvtide_io kvtide_proto OpenSSL::Crypto)
 target_compile_definitions(kvtide_contract PUBLIC KVTIDE_VERSION="${PROJECT_VERSION}")
 
 add_library(kvtide_replay STATIC
@@ -17,7 +14,6 @@ add_library(kvtide_replay STATIC
   host.cc
   io/safetensors.cc
   metrics.cc
-  profile.cc
   replay.cc
   report/charts.cc
   report/page.cc

@@ -42,7 +42,10 @@ CacheOptions OptionsFor(const Trace& trace, const ReplayOptions& options,
   if (gets(&PolicyTraits::takes_backing_and_profile)) {
     cache.backing = options.backing;
     cache.backing_limit = options.backing_limit;
-    if (options.profile) cache.profile = options.profile->For(trace);
+    std::vector<int> numbers;
+    for (const TraceLayer& layer : trace.layers)
+      numbers.push_back(layer.number);
+    if (options.profile) cache.profile = options.profile->For(numbers);
   }
   for (const TraceLayer& layer : trace.layers) {
     cache.layers.push_back(layer.options);

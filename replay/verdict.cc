@@ -92,7 +92,9 @@ v1::Report Blank(const VerdictSettings& settings, const ReplayOptions& options,
   pins.set_kv_types(options.kv_types);
   pins.set_backing(!options.backing.empty());
   pins.set_backing_limit(options.backing_limit);
-  if (options.profile) pins.set_profile_sha256(options.profile->sha256);
+  if (options.profile) {
+    pins.set_profile_sha256(options.profile->source.Sha256());
+  }
   pins.set_nvm_noise(options.nvm_noise);
   pins.set_chunk(options.chunk);
   pins.set_seed(settings.seed);

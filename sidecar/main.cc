@@ -44,8 +44,9 @@ void Define(CLI::App& app, Flags& flags) {
   app.add_option("--threads", flags.pool.threads,
                  "for each session (default: one a processor, at most 8)")
       ->transform(replay::AtLeast(1));
-  app.add_option("--kernels", flags.pool.kernels,
-                 "avx512, avx2 or reference (default: the fastest available)");
+  app.add_option(
+      "--kernels", flags.pool.kernels,
+      "such as avx2, neon or reference (default: the fastest available)");
 }
 
 absl::StatusOr<int> Main(int argc, char** argv) {

@@ -2,12 +2,10 @@
 add_compile_options(-O0)
 
 # What needs no test framework.
-add_library(kvtide_test_rig STATIC
-  support/calls.cc
-  support/rig.cc
-  support/rows.cc
-  support/scene.cc)
-target_link_libraries(kvtide_test_rig PUBLIC kvtide::kvtide kvtide_kernels)
+add_library(kvtide_test_scenes STATIC support/rows.cc support/scene.cc)
+target_link_libraries(kvtide_test_scenes PUBLIC kvtide_kernels)
+add_library(kvtide_test_rig STATIC support/calls.cc support/rig.cc)
+target_link_libraries(kvtide_test_rig PUBLIC kvtide_test_scenes kvtide::kvtide)
 set_source_files_properties(support/rows.cc PROPERTIES COMPILE_OPTIONS -O2)
 add_subdirectory(cuda)
 if(NOT KVTIDE_TESTS)
@@ -32,14 +30,22 @@ add_executable(kvtide_tests
   cachemgr/snapshot_test.cc
   cachemgr/surface.cc
   cachemgr/truncate_test.cc
-  eviction/policy_test.cc
-  kernels/attention_test.cc
-  kernels/format_test.cc)
+  eviction/policy_test.cc)
 target_link_libraries(kvtide_tests PRIVATE kvtide_test_support kvtide_eviction kvtide_kernels)
-foreach(suite Isas Policies)
-  add_test(NAME ${suite} COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=${suite}/*)
-endforeach()
-add_test(NAME Others COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=-Isas/*:Policies/*)
+add_test(NAME Policies COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=Policies/*)
+add_test(NAME Others COMMAND kvtide_tests --gtest_brief=1 --gtest_filter=-Policies/*)
+
+# Apart, so that they can be built for another processor with little else.
+add_executable(kvtide_kernel_tests kernels/attention_test.cc kernels/format_test.cc)
+target_link_libraries(kvtide_kernel_tests PRIVATE kvtide_test_scenes GTest::gmock GTest::gtest_main)
+add_test(NAME Kernels COMMAND kvtide_kernel_tests --gtest_brief=1)
+
+if(KVTIDE_C)
+  add_executable(kvtide_c_tests c/interface_test.cc)
+  target_link_libraries(kvtide_c_tests PRIVATE kvtide_test_support kvtide::c)
+  target_compile_definitions(kvtide_c_tests PRIVATE KVTIDE_TESTDATA="${PROJECT_SOURCE_DIR}/testdata")
+  add_test(NAME C COMMAND kvtide_c_tests --gtest_brief=1)
+endif()
 
 # The manager's own suite, over the CUDA code. The emulator takes minutes over all of it, so that
 # is left to the tests whose names begin with Long.

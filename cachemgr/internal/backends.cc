@@ -29,12 +29,12 @@ absl::StatusOr<const kernels::Isa*> ChooseIsa(const std::string& name) {
 }
 
 absl::StatusOr<std::unique_ptr<kernels::Backend>> MakeBackend(
-    const PoolOptions& options) {
+    const PoolOptions& options, kernels::Lender lender) {
   if (options.device == "cpu") {
     KVTIDE_ASSIGN_OR_RETURN(const auto* isa, ChooseIsa(options.kernels));
     return std::make_unique<kernels::CpuBackend>(
-        *isa,
-        options.threads > 0 ? options.threads : kernels::DefaultThreads());
+        *isa, options.threads > 0 ? options.threads : kernels::DefaultThreads(),
+        std::move(lender));
   }
   const std::string given =
       absl::StrCat("device is \"", absl::Utf8SafeCEscape(options.device), "\"");
@@ -48,6 +48,9 @@ absl::StatusOr<std::unique_ptr<kernels::Backend>> MakeBackend(
   if (!options.kernels.empty() && options.kernels != "cuda") {
     return absl::InvalidArgumentError(
         given + ", which has only the cuda kernels; leave kernels unset");
+  }
+  if (lender) {
+    return absl::InvalidArgumentError(given + ", which borrows no threads");
   }
   auto device = kernels::cuda::OpenDevice(index);
   if (!device.ok()) {

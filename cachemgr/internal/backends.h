@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "cachemgr/options.h"
 #include "kernels/backend.h"
+#include "kernels/cpu/thread_pool.h"
 #include "kernels/isa.h"
 
 namespace kvtide::internal {
@@ -16,7 +17,7 @@ absl::StatusOr<const kernels::Isa*> ChooseIsa(const std::string& name);
 
 // The back end that the options' device and kernels name.
 absl::StatusOr<std::unique_ptr<kernels::Backend>> MakeBackend(
-    const PoolOptions& options);
+    const PoolOptions& options, kernels::Lender lender = nullptr);
 
 }  // namespace kvtide::internal
 

@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -23,7 +24,8 @@ namespace kvtide::kernels {
 // Pages in host memory. Every call has finished when it returns.
 class CpuBackend : public Backend {
  public:
-  CpuBackend(const Isa& isa, int threads) : isa_(isa), threads_(threads) {}
+  CpuBackend(const Isa& isa, int threads, Lender lender = nullptr)
+      : isa_(isa), threads_(threads, std::move(lender)) {}
 
   absl::string_view name() const override { return isa_.name; }
   std::string device() const override { return "cpu"; }

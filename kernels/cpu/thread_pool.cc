@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <mutex>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace kvtide::kernels {
@@ -14,6 +15,8 @@ namespace {
 
 // About 100 microseconds of work, or a few times what a wake-up costs.
 constexpr int64_t kOperationsPerThread = 2'000'000;
+// Lent threads are spinning, and so need no waking.
+constexpr int64_t kOperationsPerLentThread = 100'000;
 // A worker's last index mostly ends sooner than a sleeper could be woken.
 constexpr std::chrono::microseconds kLongestSpin(200);
 
@@ -86,8 +89,9 @@ class ThreadPool::Workers {
   bool stopping_ = false;
 };
 
-ThreadPool::ThreadPool(int threads)
+ThreadPool::ThreadPool(int threads, Lender lender)
     : threads_(threads),
+      lender_(std::move(lender)),
       workers_(std::make_unique<Workers>()),
       after_fork_([this] {
         // The parent's workers are not here to be joined.
@@ -98,11 +102,16 @@ ThreadPool::ThreadPool(int threads)
 ThreadPool::~ThreadPool() = default;
 
 void ThreadPool::ParallelFor(int64_t count, int64_t operations, Body body) {
-  const int64_t threads =
-      std::min({int64_t{threads_}, count, operations / kOperationsPerThread});
-  Loop loop = {body, count, static_cast<int>(threads) - 1};
-  if (threads > 1) return workers_->Run(loop);
-  loop.TakeIndices(0);
+  const int64_t worth =
+      operations / (lender_ ? kOperationsPerLentThread : kOperationsPerThread);
+  const int threads = std::min({int64_t{threads_}, count, worth});
+  Loop loop = {body, count, threads - 1};
+  if (threads <= 1) return loop.TakeIndices(0);
+  if (!lender_) return workers_->Run(loop);
+  lender_(threads, [&] {
+    if (const int thread = loop.busy++; thread < threads)
+      loop.TakeIndices(thread);
+  });
 }
 
 }  // namespace kvtide::kernels

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <thread>
 
@@ -16,6 +17,9 @@ inline int DefaultThreads() {
   return std::clamp<int>(std::thread::hardware_concurrency(), 1, 8);
 }
 
+// Calls `work` on from one to `threads` threads at once, and waits for them.
+using Lender = std::function<void(int threads, absl::FunctionRef<void()> work)>;
+
 // Runs loops on the calling thread and on workers. The workers start at the
 // first loop that is worth sharing, and sleep between loops: they share their
 // cores with the model's own threads. Thread-safe: loops that run at once share
@@ -25,7 +29,8 @@ class ThreadPool {
   // `thread` is below threads(), and differs between a loop's running calls.
   using Body = absl::FunctionRef<void(int64_t index, int thread)>;
 
-  explicit ThreadPool(int threads);
+  // With a lender it has no workers, and borrows threads for each loop.
+  explicit ThreadPool(int threads, Lender lender = nullptr);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -41,6 +46,7 @@ class ThreadPool {
   class Workers;
 
   const int threads_;
+  const Lender lender_;
   std::unique_ptr<Workers> workers_;
   AfterFork after_fork_;
 };

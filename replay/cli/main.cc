@@ -78,8 +78,9 @@ void DefineCacheOptions(CLI::App& app, ReplayCommand& command) {
   app.add_option("--threads", options.threads,
                  "(default: one a processor, at most 8)")
       ->transform(AtLeast(1));
-  app.add_option("--kernels", command.kernels,
-                 "avx512, avx2 or reference (default: the fastest available)");
+  app.add_option(
+      "--kernels", command.kernels,
+      "such as avx2, neon or reference (default: the fastest available)");
 }
 
 void Define(CLI::App& app, ReplayCommand& command) {

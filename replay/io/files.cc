@@ -21,7 +21,6 @@
 #include "base/descriptor.h"
 #include "cachemgr/size.h"
 #include "cachemgr/whole_file.h"
-#include "replay/io/sha256.h"
 
 namespace kvtide::replay {
 namespace {
@@ -72,17 +71,6 @@ absl::StatusOr<MappedFile> MappedFile::Open(const std::string& path) {
   file.data_.reset(static_cast<char*>(data),
                    [size = file.size_](char* start) { munmap(start, size); });
   return file;
-}
-
-std::string MappedFile::Sha256() const {
-  constexpr size_t kPieceBytes = size_t{4} << 20;
-  Hasher hasher;
-  for (size_t start = 0; start < size_; start += kPieceBytes) {
-    const absl::string_view piece = bytes().substr(start, kPieceBytes);
-    hasher.Add(piece);
-    madvise(data_.get() + start, piece.size(), MADV_DONTNEED);
-  }
-  return hasher.Finish();
 }
 
 absl::StatusOr<std::string> ReadFile(const std::string& path,

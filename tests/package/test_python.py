@@ -53,7 +53,7 @@ def test_the_extension_links_nothing_that_could_clash(home, run):
     assert any("absl" in name for name, _ in linked)
     assert [name for name, _ in linked if not (SYSTEM.match(name) or "absl" in name)] == []
     if home.name.startswith("wheel"):
-        everything = run(f"ldd {extension} {extension.parent}/bin/*")
+        everything = run(f"ldd {extension} {extension.parent}/{{bin,lib}}/*")
         outside = re.findall(rf"(\S+) => (?!{re.escape(str(home))})", everything)
         assert [name for name in outside if not SYSTEM.match(name)] == []
 

@@ -18,6 +18,8 @@ MAY_INCLUDE = {
     "cachemgr/": "base/|kernels/|eviction/",
     "replay/": rf"base/|{_LIBRARY}|kvtide/v1/|kernels/half\.h|kernels/cpu/thread_pool\.h",
     "sidecar/": f"base/|{_LIBRARY}|kvtide/v1/|grpc/|replay/(io|contract)/",
+    "c/": f"base/|{_LIBRARY}|replay/io/",
+    "llama/": r"base/|c/kvtide\.h",
     "python/": _LIBRARY,
 }
 # Only these parts of the package may import these when they load.
@@ -54,6 +56,7 @@ def may_include(path, header):
         ("cachemgr/cache.cc", "kvtide/v1/verdict.pb.h"),
         ("sidecar/step.cc", "cachemgr/internal/sequence.h"),
         ("replay/cache_runner.cc", "cachemgr/internal/layout.h"),
+        ("llama/slots.cc", "cachemgr/cache.h"),
         ("python/bindings/module.cc", "replay/trace.h"),
     ],
 )

@@ -27,6 +27,12 @@ def test_names_are_the_same(command):
         assert cpp_fields(struct) == set(getattr(pb, struct).DESCRIPTOR.fields_by_name) == names
     assert cpp_fields("PoolOptions") >= set(POOL_OPTIONS)
     assert list(pb.Stats.DESCRIPTOR.fields_by_name) == list(kvtide.Stats.__annotations__)
+    header = (ROOT / "c" / "kvtide.h").read_text()
+    c_fields = re.findall(r"^  [\w* ]+ (\w+);", header, re.MULTILINE)
+    assert {*CACHE_OPTIONS, *POOL_OPTIONS, *layer} <= set(c_fields)
+    assert f"struct_size {' '.join(kvtide.Stats.__annotations__)}" in " ".join(c_fields)
+    variables = re.findall(r'"KVTIDE_(\w+)"', (ROOT / "llama" / "settings.cc").read_text())
+    assert {name.lower() for name in variables} == {"budget", *Options.__annotations__}
     # A command takes these three from its model or trace, and never truncates a cache.
     names = CACHE_OPTIONS - {"layers", "max_tokens", "model_id", "rewind_tokens"} | set(
         POOL_OPTIONS
@@ -69,7 +75,7 @@ def test_defaults_are_the_same(serve, replay, real_trace, command):
         {"policy": "fixed", "kv_types": "nvm4", "nvm_noise": "loud"},
         {"backing_limit": "1GiB"},
         {"backing": "memory", "backing_limit": "much"},
-        {"kernels": "neon"},
+        {"kernels": "sse"},
         {"threads": 5000},
     ],
     ids=str,
@@ -85,5 +91,6 @@ def test_errors_are_the_same(bad, serve, command, native, handbook, real_trace):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in bad.items()]
     for line in (["generate", "no-model", "-p", "Why?"], ["eval", "no-model", handbook]):
         assert command(*line, *flags) == (2, "", f"kvtide: {message}\n")
+    assert command("llama", "--budget=1GiB", *flags) == (2, "", f"kvtide: {message}\n")
     result = native(real_trace, *flags)
     assert (result.returncode, result.stderr.startswith(f"kvtide: {message}")) == (2, True)

@@ -13,6 +13,7 @@ from google.protobuf import descriptor_pb2
 from helpers import TESTDATA
 from kvtide import _core
 from kvtide._cli import native
+from kvtide._cli.llama import PLUGIN
 from kvtide._cli.main import _COMMANDS
 from kvtide._options import Options
 from manual import ROOT, blocks
@@ -91,6 +92,17 @@ def test_the_listed_cpp_names_are_held_by_the_compiler():
         header, names = entry.split(": ")
         assert header in (ROOT / "cmake" / "install.cmake").read_text()
         assert set(re.findall(r"\w+", names)) - held == set()
+
+
+def exports(library):
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
+    return set(re.findall(r" [^A] (\w+)", listing))
+
+
+def test_the_shared_libraries_export_only_what_is_listed():
+    listed = {f"kvtide_{name}" for name in blocks("surface.md", "text")[3].split()}
+    assert exports(PLUGIN.with_name("libkvtide.so")) == listed
+    assert exports(PLUGIN) == {"ggml_backend_init"}
 
 
 def promises(path):

@@ -42,6 +42,17 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
         default="cpu",
         help="for the model too: cpu (the default), cuda or cuda:N",
     )
+    group.add_argument(
+        "--no-probe",
+        dest="probe",
+        action="store_false",
+        help="do not probe the model for the heads that look things up, but learn them as it reads",
+    )
+    add_core_options(group, "torch's")
+
+
+def add_core_options(group: argparse._ArgumentGroup, threads: str) -> None:
+    """Those that need no torch."""
     group.add_argument("--hot-dtype", help="f16, bf16 or f32 (default: f16; bf16 for a bf16 model)")
     group.add_argument(
         "--sink-tokens", type=at_least(0), help="first tokens kept hot (default: 4; qevict: 5)"
@@ -58,20 +69,20 @@ def add_cache(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--profile", help="a file from kvtide probe or calibrate, for adaptive and fixed"
     )
-    group.add_argument(
-        "--no-probe",
-        dest="probe",
-        action="store_false",
-        help="do not probe the model for the heads that look things up, but learn them as it reads",
-    )
     group.add_argument("--nvm-noise", help="for nvm4, such as storage=3%%,seed=1")
-    group.add_argument("--threads", type=at_least(1), help="the cache's threads (default: torch's)")
     group.add_argument(
-        "--kernels", help="avx512, avx2 or reference (default: the fastest available)"
+        "--threads", type=at_least(1), help=f"the cache's threads (default: {threads})"
+    )
+    group.add_argument(
+        "--kernels", help="such as avx2, neon or reference (default: the fastest available)"
     )
 
 
 def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
+    return core_options(arguments, policy) | Options(device=arguments.device)
+
+
+def core_options(arguments: argparse.Namespace, policy: str | None) -> Options:
     return Options(
         policy=policy,
         hot_dtype=arguments.hot_dtype,
@@ -82,7 +93,6 @@ def cache_options(arguments: argparse.Namespace, policy: str) -> Options:
         backing_limit=arguments.backing_limit,
         profile=arguments.profile,
         nvm_noise=arguments.nvm_noise,
-        device=arguments.device,
         threads=arguments.threads,
         kernels=arguments.kernels,
     )

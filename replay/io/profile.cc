@@ -1,4 +1,4 @@
-#include "replay/profile.h"
+#include "replay/io/profile.h"
 
 #include <algorithm>
 
@@ -34,12 +34,11 @@ ProfileFile FromJson(const Json& json) {
 
 }  // namespace
 
-Profile ProfileFile::For(const Trace& trace) const {
+Profile ProfileFile::For(std::span<const int> layers) const {
   const std::vector<std::string> types = absl::StrSplit(whole.kv_types, ',');
   Profile part = {.model_id = whole.model_id, .nvm4_levels = whole.nvm4_levels};
-  for (const TraceLayer& layer : trace.layers) {
-    const size_t index =
-        std::ranges::find(numbers, layer.number) - numbers.begin();
+  for (const int number : layers) {
+    const size_t index = std::ranges::find(numbers, number) - numbers.begin();
     if (index == numbers.size()) continue;
     part.layers.push_back(whole.layers[index]);
     if (whole.kv_types.empty()) continue;
@@ -67,7 +66,7 @@ absl::StatusOr<ProfileFile> ReadProfile(const std::string& path) {
   }
   try {
     ProfileFile file = FromJson(json);
-    file.sha256 = mapping.Sha256();
+    file.source = mapping;
     return file;
   } catch (const Json::exception& error) {
     const std::string what = error.what();
