@@ -261,7 +261,8 @@ class TokenAttention {
 #pragma GCC unroll 4
       for (int i = 0; i < kPageVectors; ++i) {
         float* at = logits + r * kPageTokens + i * kLanes;
-        const Floats weight = Exp(Load(at) - maxima[r]);
+        const Floats logit = Load(at) - maxima[r];
+        const Floats weight = IsNarrow(kFormat) ? RoughExp(logit) : Exp(logit);
         totals[r] += weight;
         squares[r] = Fma(weight, weight, squares[r]);
         Store(at, IsTide(kFormat) ? weight * TokenScales(values, i) : weight);

@@ -124,6 +124,9 @@ inline Bytes AddKeyDots(Bytes sums, Bytes codes, Bytes queries) {
 inline Bytes NegatedDots(Bytes sums) {
   return _mm512_sub_epi16(_mm512_setzero_si512(), sums);
 }
+
+inline Bytes LowestDots() { return _mm512_set1_epi16(-32768); }
+inline constexpr float kLowestDots = -65536;
 inline Floats TotalDots(Bytes sums) {
   return _mm512_cvtepi32_ps(_mm512_madd_epi16(sums, _mm512_set1_epi16(1)));
 }

@@ -45,7 +45,8 @@ std::vector<const Isa*> VectorIsas() {
       isas.push_back(
           Widened<avx512::AttendChunk, avx512::AttendToken>("avx512"));
     }
-    isas.push_back(Widened<avx512bw::AttendChunk>("avx512bw"));
+    isas.push_back(
+        Widened<avx512bw::AttendChunk, avx512bw::AttendToken>("avx512bw"));
   }
   isas.push_back(&BaseIsa());
   return isas;

@@ -30,7 +30,7 @@ namespace avx2 {
 Attention AttendToken, AttendChunk;
 }
 namespace avx512bw {
-Attention AttendChunk;
+Attention AttendToken, AttendChunk;
 }
 namespace avx512 {
 Attention AttendToken, AttendChunk;

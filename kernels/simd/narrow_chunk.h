@@ -18,10 +18,6 @@
 KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::KVTIDE_ISA {
 
-constexpr bool IsNarrow(Format format) {
-  return format == Format::kTide4 || format == Format::kTide2;
-}
-
 template <Role kRole>
 void Unpack(const Page& page, int width, const WordMatrix& codes) {
   (page.format == Format::kTide4

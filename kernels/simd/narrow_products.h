@@ -20,7 +20,12 @@ template <int kBits, int kRows>
 void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
                   const std::byte* ahead, float* dots);
 
-#if defined(KVTIDE_AVX512)
+// The quads that one sum can take. If it has 16 bits, it sees half of each.
+constexpr int MostQuads(int bits) {
+  return kShortSums ? INT16_MAX / (127 * ((1 << bits) - 1)) / 2 : kMaxDim;
+}
+
+#if defined(KVTIDE_AVX512) || defined(KVTIDE_AVX512BW)
 
 // Eight lanes of `low`, and eight of `high`.
 inline Bytes Halves(uint32_t low, uint32_t high) {
@@ -28,7 +33,8 @@ inline Bytes Halves(uint32_t low, uint32_t high) {
                                  _mm512_set1_epi32(high));
 }
 
-// The codes are masked where they lie in their bytes, and the sums shifted.
+// Where the sums have room, the codes are masked where they lie in their bytes,
+// and the sums are shifted instead.
 template <int kBits, int kRows>
 void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
                   const std::byte* ahead, float* dots) {
@@ -36,27 +42,36 @@ void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
   const Bytes shifts[] = {kBits == 4 ? Halves(0, 0) : Halves(0, 2),
                           kBits == 4 ? Halves(4, 4) : Halves(4, 6)};
   const Bytes lowest = _mm512_set1_epi8((1 << kBits) - 1);
-  Bytes sums[2 * kRows];
-#pragma GCC unroll 8
-  for (Bytes& sum : sums) sum = LowestDots();
+  Floats totals[2 * kRows] = {};
   int quad = 0;
   do {
-    Prefetch(ahead, quad * kQuadBytes);
-    const std::byte* from = codes + quad * kQuadBytes;
-    const Bytes bytes = kBits == 4 ? _mm512_loadu_si512(from)
-                                   : _mm512_broadcast_i64x4(LoadHalf(from));
+    const int end = std::min(width / 4, quad + MostQuads(kBits));
+    Bytes sums[2 * kRows] = {};
+    do {
+      Prefetch(ahead, quad * kQuadBytes);
+      const std::byte* from = codes + quad * kQuadBytes;
+      const Bytes bytes = kBits == 4 ? _mm512_loadu_si512(from)
+                                     : _mm512_broadcast_i64x4(LoadHalf(from));
+#pragma GCC unroll 8
+      for (int i = 0; i < 2 * kRows; ++i) {
+        const Bytes field =
+            kShortSums ? _mm512_srlv_epi32(bytes, shifts[i % 2]) & lowest
+                       : bytes & _mm512_sllv_epi32(lowest, shifts[i % 2]);
+        sums[i] = AddKeyDots(sums[i], field,
+                             SplatWord(queries + (quad * kRows + i / 2) * 4));
+      }
+    } while (++quad < end);
 #pragma GCC unroll 8
     for (int i = 0; i < 2 * kRows; ++i) {
-      sums[i] =
-          AddKeyDots(sums[i], bytes & _mm512_sllv_epi32(lowest, shifts[i % 2]),
-                     SplatWord(queries + (quad * kRows + i / 2) * 4));
+      totals[i] = kShortSums
+                      ? totals[i] + TotalDots(sums[i])
+                      : TotalDots(_mm512_srav_epi32(sums[i], shifts[i % 2]));
     }
-  } while (++quad < width / 4);
+  } while (kShortSums && quad < width / 4);
 #pragma GCC unroll 4
   for (int r = 0; r < kRows; ++r) {
-    const Floats early = TotalDots(_mm512_srav_epi32(sums[2 * r], shifts[0]));
-    const Floats late =
-        TotalDots(_mm512_srav_epi32(sums[2 * r + 1], shifts[1]));
+    const Floats early = totals[2 * r];
+    const Floats late = totals[2 * r + 1];
     // With 4 bits, each holds two runs of eight tokens that are not neighbours.
     Store(dots + r * kPageTokens,
           kBits == 4 ? _mm512_shuffle_f32x4(early, late, 0x44) : early);
@@ -70,9 +85,6 @@ void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
 template <int kBits, int kRows>
 void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
                   const std::byte* ahead, float* dots) {
-  // The quads that a 16-bit sum can take: it sees two channels of each.
-  constexpr int kQuads =
-      kShortSums ? 32767 / (127 * ((1 << kBits) - 1)) / 2 : kMaxDim;
   constexpr int kQuadBytes = kBits * 16;
   // A pass takes a vector of tokens, and those 8 later, which share its bytes.
   constexpr int kPasses = kPageVectors / 2;
@@ -82,7 +94,7 @@ void NarrowLogits(const std::byte* codes, int width, const int8_t* queries,
     const auto [byte, shift] = TideSlot(Role::kKeys, kBits, width, token, 0);
     for (int quad = 0; quad < width / 4;) {
       const bool first = quad == 0;
-      const int end = std::min(width / 4, quad + kQuads);
+      const int end = std::min(width / 4, quad + MostQuads(kBits));
       Bytes sums[2 * kRows];
 #pragma GCC unroll 8
       for (Bytes& sum : sums) sum = Bytes{};

@@ -70,6 +70,11 @@ inline void PrefetchLines(const std::byte* page, int offset) {
   for (int line = 0; line < kBytes; line += 64) Prefetch(page, offset + line);
 }
 
+// The formats whose codes are multiplied as integers.
+constexpr bool IsNarrow(Format format) {
+  return format == Format::kTide4 || format == Format::kTide2;
+}
+
 // A vector of channels from a row of a row-major format. For tide8 these are
 // the centred codes, not yet scaled.
 template <Format kFormat>
