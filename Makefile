@@ -147,7 +147,9 @@ bench: build install $(VENV)/quanto/.done
 	$(call peer,llama.cpp,ggml)
 	$(call peer,ik_llama.cpp,ggml)
 	cmake --build build/release -j $(JOBS) --target kvtide_bench kvtide_fork_bench
-	$(BIN)/python bench/decode_bench.py build/release/bench/kvtide_bench --chart build/speed.png
+	[ -e build/bench.safetensors ] || $(BIN)/python bench/record_trace.py build/bench.safetensors
+	$(BIN)/python bench/decode_bench.py build/release/bench/kvtide_bench \
+	  --trace build/bench.safetensors --chart build/speed.png
 	build/release/bench/kvtide_fork_bench
 	PATH=$(BIN):$$PATH PYTHONPATH=$(VENV)/quanto $(BIN)/python bench/model_bench.py
 	@scripts/install-system time

@@ -1,7 +1,7 @@
-"""One decode step through Cache, beside ggml and a plain read of the 16-bit cache.
+"""One layer's attention through Cache, beside llama.cpp's ggml, ik_llama.cpp's, and a plain read.
 
-A *round* is 32 steps, which holds one routing. A time is the median over the rounds of their
-means, and its spread is half their range.
+A *round* is 32 decode steps, which holds one routing, or else one chunk. A time is the median over
+the rounds of their means, and its spread is half their range.
 """
 
 import argparse
@@ -17,15 +17,9 @@ from numpy.typing import NDArray
 from kvtide._cli.display import print_table
 
 ROUND = 32
-PEERS = ["ggml-f16", "ggml-bf16", "ggml-q8_0", "ggml-q4_0"]
+CHUNK = 512
+PEERS = ["ggml-f16", "ggml-q8_0", "ggml-q4_0", "ik-f16", "ik-q8_0", "ik-q6_0"]
 OURS = ["hot", "tide4", "adaptive"]
-TARGETS = [
-    ("hot", "ggml-f16", 2.5),
-    ("tide4", "ggml", 6),
-    ("adaptive", "ggml", 10),
-    ("adaptive", "read", 1.5),
-    *((f"{name}-x2", name, 1.7) for name in OURS),
-]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +44,14 @@ class Bench:
     program: Path
     kernels: str
 
-    def run(self, names: list[str], rounds: int, **shape: int) -> dict[str, Times]:
-        """Also gives "read", and as "ggml" the fastest of its types."""
+    def run(self, names: list[str], rounds: int, **shape: int | Path) -> dict[str, Times]:
+        """Also gives "read", and as "peer" the fastest of any peer's types."""
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in shape.items()]
-        flags += [f"--steps={rounds * ROUND}", "--kernels", self.kernels]
+        flags += [
+            f"--steps={rounds * (1 if 'chunk' in shape else ROUND)}",
+            "--kernels",
+            self.kernels,
+        ]
         output = subprocess.check_output([self.program, *flags, *names])
         times = {
             name: Times(
@@ -64,17 +62,19 @@ class Bench:
             for name, record in json.loads(output)["contenders"].items()
         }
         peers = [times[name] for name in PEERS if name in times]
-        return times | ({"ggml": min(peers, key=lambda t: t.ms)} if peers else {})
+        return times | ({"peer": min(peers, key=lambda t: t.ms)} if peers else {})
 
 
 def draw(times: dict[str, Times], path: Path) -> None:
-    labels = {name: name.replace("-", " ") for name in reversed(PEERS)} | {
+    labels = {
+        name: name.replace("ggml-", "llama.cpp ").replace("ik-", "ik_llama.cpp ") for name in PEERS
+    } | {
         "read": "only reading the f16 cache",
         "hot": "kvtide f16",
         "tide4": "kvtide 4 bits",
         "adaptive": "kvtide adaptive, 10%",
     }
-    figure = Figure(figsize=(7.5, 3), layout="constrained")
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
     axes = figure.subplots()
     colors = ["tab:blue" if name in OURS else "silver" for name in labels]
     bars = axes.barh(list(labels.values()), [times[name].ms for name in labels], color=colors)
@@ -85,23 +85,28 @@ def draw(times: dict[str, Times], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def headline(bench: Bench, chart: Path | None) -> None:
-    names = [*PEERS, "hot", "tide8", "tide4", "tide2", "adaptive", "adaptive-backed"]
-    names += [f"{name}-x2" for name in OURS]
-    times = bench.run(names, 7)
-    rows = []
-    for name in ["read", *names]:
+def compare(bench: Bench, **workload: Path) -> dict[str, Times]:
+    """Prints a token's times and a chunk's, and gives the token's."""
+    names = [*PEERS, "hot", "tide8", "tide4", "tide2", "adaptive", "adaptive-backed", "adaptive-x2"]
+    token = bench.run(names, 5, **workload)
+    # llama.cpp takes many seconds over a chunk of any type but f16.
+    chunk = bench.run(["ggml-f16", *PEERS[3:], *OURS], 3, chunk=CHUNK, **workload)
+
+    def cells(times: dict[str, Times], name: str) -> list[str]:
+        if name not in times:
+            return [""] * 3
         own = times[name]
-        steps = [f"{ms:.2f}" for ms in np.quantile(own.rounds, [0.5, 0.99])]
-        rows.append([name, f"{own.ms:.2f}", f"{own.spread:.0%}", *steps, f"{own.error:.1e}"])
-    print_table(["cache", "ms", "spread", "median step", "p99", "error"], rows)
-    print_table(
-        ["ours", "against", "speed-up", "target"],
-        [[a, b, f"{times[b].ms / times[a].ms:.2f}", f"{goal:g}"] for a, b, goal in TARGETS],
-        2,
-    )
-    if chart:
-        draw(times, chart)
+        return [f"{own.ms:.2f}", f"{own.spread:.0%}", f"{times['peer'].ms / own.ms:.2f}"]
+
+    rows = [["read", *cells(token, "read"), "", "", "", ""]]
+    rows += [[n, *cells(token, n), *cells(chunk, n), f"{token[n].error:.1e}"] for n in names]
+    columns = ["spread", "speed-up"]
+    print_table(["cache", "a token, ms", *columns, "a chunk, ms", *columns, "error"], rows)
+    return token
+
+
+def gaussian(bench: Bench) -> None:
+    compare(bench)
 
 
 def shapes(bench: Bench) -> None:
@@ -113,9 +118,9 @@ def shapes(bench: Bench) -> None:
         names = OURS if shape.get("tokens", 2048) >= 2048 else OURS[:2]
         times = bench.run([*PEERS, *names], 3, **shape)
         ((name, value),) = shape.items()
-        ratios = [f"{times['ggml'].ms / times[n].ms:.1f}" if n in names else "" for n in OURS]
-        rows.append([f"{name} {value:,}", f"{times['ggml'].ms:.2f}", *ratios])
-    print_table(["shape", "ggml's fastest, ms", *OURS], rows)
+        ratios = [f"{times['peer'].ms / times[n].ms:.1f}" if n in names else "" for n in OURS]
+        rows.append([f"{name} {value:,}", f"{times['peer'].ms:.2f}", *ratios])
+    print_table(["shape", "the fastest peer, ms", *OURS], rows)
 
 
 def policy(bench: Bench) -> None:
@@ -143,14 +148,17 @@ def threads(bench: Bench) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="kvtide_bench")
-    parser.add_argument("--only", choices=["headline", "shapes", "policy", "threads"])
+    parser.add_argument("--only", choices=["recorded", "gaussian", "shapes", "policy", "threads"])
     parser.add_argument("--kernels", default="")
+    parser.add_argument("--trace", type=Path, required=True, help="from record_trace.py")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     bench = Bench(arguments.program.resolve(), arguments.kernels)
-    if arguments.only in (None, "headline"):
-        headline(bench, arguments.chart)
-    for part in (shapes, policy, threads):
+    if arguments.only in (None, "recorded"):
+        times = compare(bench, trace=arguments.trace)
+        if arguments.chart:
+            draw(times, arguments.chart)
+    for part in (gaussian, shapes, policy, threads):
         if arguments.only in (None, part.__name__):
             part(bench)
 
