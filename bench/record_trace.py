@@ -1,4 +1,4 @@
-"""Records one layer of a model reading these pages, at a length that the attention benchmark needs."""
+"""Records one layer of a model reading these pages, for the attention benchmark."""
 
 import argparse
 from pathlib import Path

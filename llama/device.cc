@@ -48,18 +48,15 @@ struct Mapping {
   std::shared_ptr<ServedCache> cache;  // If it has the tensors of one.
 };
 
-const Tensor& Root(const Tensor& tensor) {
-  return tensor.view_src == nullptr ? tensor : *tensor.view_src;
-}
-
 bool IsOnDevice(const Tensor& root) {
   return root.buffer != nullptr &&
          ggml_backend_buffer_get_type(root.buffer) == buffer_type;
 }
 
 KvTensor* Served(const Tensor* tensor) {
-  if (tensor == nullptr || !IsOnDevice(Root(*tensor))) return nullptr;
-  return static_cast<KvTensor*>(Root(*tensor).extra);
+  if (tensor == nullptr) return nullptr;
+  const Tensor* root = tensor->view_src == nullptr ? tensor : tensor->view_src;
+  return IsOnDevice(*root) ? static_cast<KvTensor*>(root->extra) : nullptr;
 }
 
 bool Is(const Tensor& op, absl::string_view name) {
