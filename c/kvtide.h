@@ -166,7 +166,9 @@ typedef struct kvtide_request {
 /* For each request, attends the queries over the cached tokens of `layer` and,
  * causally, over the new keys and values; then stores those. A request that
  * fails leaves its cache as it was, and harms no other. Returns the code of the
- * first that fails. `stream` is a cudaStream_t, or NULL. */
+ * first that fails, though the others have gone on. If the pool or a
+ * struct_size is wrong, none is attended and no code is written. `stream` is a
+ * cudaStream_t, or NULL. */
 kvtide_code kvtide_attend(const kvtide_pool* pool, int32_t layer,
                           kvtide_request* requests, size_t count, void* stream);
 /* Why that request of this thread's last batch failed, or "". */

@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -38,7 +37,6 @@ struct Context {
 };
 
 thread_local Context* newest_context = nullptr;
-std::atomic<bool> any_served = false;
 ggml::BufferType* buffer_type = nullptr;
 
 // What a buffer of ours is: memory that costs nothing until it is written.
@@ -89,7 +87,6 @@ void InitTensor(Mapping& mapping, Tensor& tensor) {
   }
   tensor.extra = &cache->Add(*named);
   Forbid(tensor);
-  any_served = true;
 }
 
 void Fill(ggml::Buffer* /*buffer*/, Tensor* tensor, uint8_t value,
@@ -216,13 +213,14 @@ ggml::Status Compute(ggml::Backend* /*backend*/, ggml::Graph* graph) {
 
 // llama.cpp calls it before each graph, even one with nothing for this device.
 void SetThreads(ggml::Backend* backend, int threads) {
-  if (!any_served) {
+  const auto& cache = static_cast<Context*>(backend->context)->cache;
+  if (cache == nullptr) {
     Stop(
         "llama.cpp has given it no layer to serve; remove -nkvo and -ngl, and "
-        "use a model that has a KV cache");
+        "use a model that has a KV cache. To leave a draft model to llama.cpp, "
+        "pass --device-draft none");
   }
-  const auto& cache = static_cast<Context*>(backend->context)->cache;
-  if (cache != nullptr) cache->set_threads(threads);
+  cache->set_threads(threads);
 }
 
 ggml::Backend* InitBackend(ggml::Device* device, const char* /*parameters*/) {

@@ -185,9 +185,9 @@ void ServedCache::CheckMask(const ggml::Tensor* mask, int64_t tokens) {
   if (!causal) {
     Stop(
         "the attention mask is not causal over one sequence. For unified KV, "
-        "pass -np N and --no-kv-unified; for embeddings or images, pass "
-        "--attention causal or --no-mmproj; a model whose every layer slides "
-        "needs no kvtide");
+        "pass -np N and --no-kv-unified; for images, --no-mmproj; for a draft "
+        "model, --device-draft none; for llama-embedding, --attention causal; "
+        "and for a sliding model, remove -ngl");
   }
   checked_mask_ = mask;
 }

@@ -111,6 +111,7 @@ def test_a_profile_gives_the_served_layers_their_part(completion, tiny, tmp_path
         (["-nkvo"], [AMPLE], "remove -nkvo"),
         (["-ngl", "0"], [AMPLE], "remove -nkvo and -ngl"),
         (["-dev", "none"], [AMPLE], "would leave kvtide out"),
+        (["-sm", "none", "-mg", "-1"], [AMPLE], "would leave kvtide out"),
         (["-kvu"], [AMPLE], "pass -np N"),
         (["-c", 1024, "-n", 200, "--context-shift"], [AMPLE], "--no-context-shift"),
         ([], ["--budget=10KiB"], "--budget"),
@@ -121,6 +122,13 @@ def test_a_profile_gives_the_served_layers_their_part(completion, tiny, tmp_path
 def test_what_cannot_be_served_stops_with_its_cure(completion, tiny, flags, options, cure):
     result = complete(completion, tiny(), *flags, kvtide=options, status=2)
     assert re.search(f"kvtide: .*{cure}", result.stderr)
+
+
+def test_a_later_context_with_no_layer_to_serve_stops_too(build, tiny):
+    flags = ["-m", tiny(), "-p", 8, "-n", 0, "-nkvo", "0,1"]
+    said = run(build / "llama-bench", *flags, kvtide=[AMPLE], status=2).stderr
+    assert attended(said) > 0
+    assert "no layer to serve" in said
 
 
 def test_attention_that_is_not_causal_stops(build, tiny):

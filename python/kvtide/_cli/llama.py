@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=shared.at_least(1),
         help="the length that a share is of (default: a slot's context)",
     )
-    parser.add_argument("--model-id", help="text that tells the model's saved slots from others")
+    parser.add_argument(
+        "--model-id", help="text that saved snapshots and the profile must have too"
+    )
     shared.add_core_options(parser.add_argument_group("cache options"), "llama.cpp's")
     parser.add_argument(
         "command",
@@ -63,9 +65,10 @@ def _check(command: Sequence[str]) -> None:
     for name, own in (("GGML_BACKEND_PATH", str(PLUGIN)), ("LLAMA_ARG_DEVICE", _DEVICE)):
         if os.environ.get(name, own) != own:
             raise ValueError(f"{name} is {os.environ[name]!r}, but kvtide needs it; unset it")
-    for flag, devices in itertools.pairwise(command):
-        if flag in _DEVICE_FLAGS and _DEVICE not in devices.upper():
-            raise ValueError(f"{flag} {devices} would leave kvtide out; remove it")
+    for flag, value in itertools.pairwise(command):
+        no_device = flag in ("-mg", "--main-gpu") and value.startswith("-")
+        if no_device or (flag in _DEVICE_FLAGS and _DEVICE not in value.upper()):
+            raise ValueError(f"{flag} {value} would leave kvtide out; remove it")
     for flag in set(_UNIFIED_FLAGS).intersection(command):
         raise ValueError(f"{flag} hides the sequences from kvtide; remove it, and pass -np N")
 
