@@ -87,7 +87,9 @@ def draw(times: dict[str, Times], path: Path) -> None:
 
 def compare(bench: Bench, **workload: Path) -> dict[str, Times]:
     """Prints a token's times and a chunk's, and gives the token's."""
-    names = [*PEERS, "hot", "tide8", "tide4", "tide2", "adaptive", "adaptive-backed", "adaptive-x2"]
+    names = [*PEERS, "hot", "tide8", "tide4", "tide2", "adaptive", "adaptive-x2"]
+    # On a trace it recalls exact pages, and so could not be checked against its own rows.
+    names += [] if workload else ["adaptive-backed"]
     token = bench.run(names, 5, **workload)
     # llama.cpp takes many seconds over a chunk of any type but f16.
     chunk = bench.run(["ggml-f16", *PEERS[3:], *OURS], 3, chunk=CHUNK, **workload)
