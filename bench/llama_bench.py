@@ -17,9 +17,7 @@ from kvtide._cli.display import print_table
 
 QUALITY_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SPEED_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-QUALITY_TOKENS = 8192
 Q4_0_SHARE = "28.125%"  # 4.5 bits of 16.
-DEPTH = 16384
 # Each peer's KV type is chosen at this depth, since filling the full one takes many minutes.
 CHOICE_DEPTH = 2048
 PROMPT_TOKENS, NEW_TOKENS = 512, 32
@@ -74,11 +72,11 @@ class Peers:
         return [*KVTIDE, "llama", "--profile", profile, *options, "--"]
 
 
-def quality(peers: Peers, text: Path) -> None:
+def quality(peers: Peers, text: Path, tokens: int) -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         line = [peers.program("llama-perplexity"), "-m", peers.gguf(QUALITY_MODEL), "-fa", "on"]
-        line += ["-c", QUALITY_TOKENS, "-t", 2, "--kl-divergence-base", f"{folder}/logits"]
+        line += ["-c", tokens, "-t", 2, "--kl-divergence-base", f"{folder}/logits"]
         run([*line, "-f", text, "--chunks", 1])
         arms = {"q4_0": [*line, "-ctk", "q4_0", "-ctv", "q4_0"]} | {
             f"kvtide {share}": [*peers.launcher(QUALITY_MODEL, "--budget", share), *line]
@@ -112,11 +110,13 @@ def time_ik(line: Line, depth: int) -> Speed:
     return Speed(None, json.loads(output[output.index("[") :])[0]["avg_ts"], resident)
 
 
-def speed(peers: Peers) -> None:
+def speed(peers: Peers, depth: int) -> None:
     flags = ["-m", peers.gguf(SPEED_MODEL, "Q4_0"), "-t", 2, "-fa", 1, "-o", "json"]
+    # With its rotation of a quantized cache, llama.cpp aborts on this model. It is faster without.
+    os.environ["LLAMA_ATTN_ROT_DISABLE"] = "1"
     stock = [peers.program("llama-bench"), *flags]
     fork = [peers.program("llama-bench", "ik_llama.cpp"), *flags, "-rtr", 1]
-    ours = [*peers.launcher(SPEED_MODEL, "--budget=10%", f"--max-tokens={DEPTH}"), *stock]
+    ours = [*peers.launcher(SPEED_MODEL, "--budget=10%", f"--max-tokens={depth}"), *stock]
     rows = []
 
     def measure(name: str, line: Line, depth: int) -> Speed:
@@ -134,21 +134,24 @@ def speed(peers: Peers) -> None:
         lines = {f"{peer} {kind}": [*line, "-ctk", kind, "-ctv", kind] for kind in types.split()}
         speeds = {name: measure(name, own, CHOICE_DEPTH).generation for name, own in lines.items()}
         best = max(speeds, key=speeds.__getitem__)
-        measure(best, lines[best], DEPTH)
-    measure("kvtide 10%", ours, DEPTH)
+        if depth != CHOICE_DEPTH:
+            measure(best, lines[best], depth)
+    measure("kvtide 10%", ours, depth)
     print_table(["cache", "depth", "prompt, t/s", "generation, t/s", "peak MiB"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="where scripts/peer has built both")
-    parser.add_argument("--text", type=Path, help="16,384 tokens or more, to measure quality on")
+    parser.add_argument("--text", type=Path, help="to measure quality on: twice --tokens or more")
+    parser.add_argument("--tokens", type=int, default=8192, help="the context, for quality")
+    parser.add_argument("--depth", type=int, default=16384, help="the context, for speed")
     parser.add_argument("--no-speed", dest="speed", action="store_false")
     arguments = parser.parse_args()
     if arguments.text:
-        quality(Peers(arguments.peers), arguments.text)
+        quality(Peers(arguments.peers), arguments.text, arguments.tokens)
     if arguments.speed:
-        speed(Peers(arguments.peers))
+        speed(Peers(arguments.peers), arguments.depth)
 
 
 if __name__ == "__main__":
