@@ -133,7 +133,7 @@ def test_a_later_context_with_no_layer_to_serve_stops_too(build, tiny):
 
 def test_attention_that_is_not_causal_stops(build, tiny):
     flags = ["-m", tiny(), "-p", text(20), "--attention", "non-causal", "--pooling", "mean"]
-    result = run(build / "llama-embedding", *flags, kvtide=[AMPLE], status=2)
+    result = run(build / "llama-embedding", *flags, "-np", 2, kvtide=[AMPLE], status=2)
     assert "--attention causal" in result.stderr
 
 
