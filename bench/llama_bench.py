@@ -110,6 +110,13 @@ def time_ik(line: Line, depth: int) -> Speed:
     return Speed(None, json.loads(output[output.index("[") :])[0]["avg_ts"], resident)
 
 
+def best_of(speeds: dict[str, Speed]) -> str:
+    """The fastest to generate; of those within noise of that, the fastest to read a prompt."""
+    most = max(speed.generation for speed in speeds.values())
+    close = [name for name, speed in speeds.items() if speed.generation >= 0.95 * most]
+    return max(close, key=lambda name: speeds[name].prompt or speeds[name].generation)
+
+
 def speed(peers: Peers, depth: int) -> None:
     flags = ["-m", peers.gguf(SPEED_MODEL, "Q4_0"), "-t", 2, "-fa", 1, "-o", "json"]
     # With its rotation of a quantized cache, llama.cpp aborts on this model. It is faster without.
@@ -132,8 +139,7 @@ def speed(peers: Peers, depth: int) -> None:
     measure("kvtide 10%", ours, 0)
     for peer, line, types in (("llama.cpp", stock, "f16 q8_0"), ("ik", fork, "f16 q8_0 q6_0")):
         lines = {f"{peer} {kind}": [*line, "-ctk", kind, "-ctv", kind] for kind in types.split()}
-        speeds = {name: measure(name, own, CHOICE_DEPTH).generation for name, own in lines.items()}
-        best = max(speeds, key=speeds.__getitem__)
+        best = best_of({name: measure(name, own, CHOICE_DEPTH) for name, own in lines.items()})
         if depth != CHOICE_DEPTH:
             measure(best, lines[best], depth)
     measure("kvtide 10%", ours, depth)
