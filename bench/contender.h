@@ -3,13 +3,13 @@
 #ifndef KVTIDE_BENCH_CONTENDER_H_
 #define KVTIDE_BENCH_CONTENDER_H_
 
-#include <chrono>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "bench/seconds.h"
 #include "bench/workload.h"
 #include "cachemgr/stats.h"
 
@@ -42,14 +42,6 @@ using MakePeer = Contender*(const char* type, const Workload& workload);
 // against plain attention in doubles over the contender's own rows.
 absl::StatusOr<double> StepError(Contender& contender, const Shape& shape,
                                  const Step& step);
-
-template <typename Work>
-double Seconds(Work work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start)
-      .count();
-}
 
 }  // namespace kvtide::bench
 

@@ -2,7 +2,6 @@ add_library(kvtide_cachemgr STATIC
   buffer.cc
   cache.cc
   internal/backends.cc
-  internal/backing/device_recall.cc
   internal/backing/exact_pages.cc
   internal/backing/head_recaller.cc
   internal/backing/medium.cc
@@ -11,9 +10,14 @@ add_library(kvtide_cachemgr STATIC
   internal/backing/window_index.cc
   internal/budget.cc
   internal/checks.cc
+  internal/device/attention.cc
+  internal/device/late_statistics.cc
+  internal/device/mirror.cc
+  internal/device/segments.cc
   internal/edits.cc
   internal/fork.cc
   internal/head_windows.cc
+  internal/host_attention.cc
   internal/inspect.cc
   internal/layout.cc
   internal/memory/page_memory.cc

@@ -11,6 +11,7 @@
 #include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/cache_state.h"
 #include "cachemgr/internal/checks.h"
+#include "cachemgr/internal/device/segments.h"
 #include "cachemgr/internal/edits.h"
 #include "cachemgr/internal/fork.h"
 #include "cachemgr/internal/inspect.h"
@@ -141,7 +142,8 @@ absl::StatusOr<int64_t> Cache::ExtentsFor(int64_t tokens) const {
         const int64_t bytes,
         internal::MostRoom(*sequence.layout, sequence.limits.budget_bytes,
                            tokens));
-    return sequence.memory->ExtentsFor(bytes);
+    return sequence.memory->ExtentsFor(bytes) +
+           internal::TableExtents(sequence, tokens);
   });
 }
 
@@ -166,6 +168,9 @@ absl::StatusOr<std::vector<TierSpan>> Cache::Tiers(int layer,
 CacheStats Cache::stats() const {
   return state_
       ->Use([](Sequence& sequence) -> absl::StatusOr<CacheStats> {
+        // A device counts its own recalls.
+        if (sequence.exact.store() != nullptr)
+          internal::ObserveAll(sequence).IgnoreError();
         return internal::CollectStats(sequence);
       })
       .value_or(CacheStats());

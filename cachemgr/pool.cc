@@ -63,10 +63,12 @@ std::vector<absl::Status> Pool::Attend(int layer,
     entry->sequence = cache->sequence.get();
     entry->status = cache->CheckProcess();
   }
-  state_->backend().UseStream(stream);
+  if (const absl::Status entered = state_->backend().Enter(stream);
+      !entered.ok())
+    return {requests.size(), entered};
   internal::RunStep(*state_, layer, batch);
   // Another thread may have put some of our work on its own stream.
-  state_->backend().UseStream(stream);
+  state_->backend().Leave(stream);
 
   std::vector<absl::Status> statuses(batch.size());
   std::ranges::transform(batch, statuses.begin(), &internal::StepEntry::status);
@@ -77,6 +79,14 @@ absl::Status Pool::Synchronize() const {
   KVTIDE_ASSIGN_OR_RETURN(const auto call, state_->BeginCall());
   state_->backend().Synchronize();
   return state_->backend().status();
+}
+
+int64_t Pool::Mark() const {
+  return state_->BeginCall().ok() ? state_->backend().Mark() : 0;
+}
+
+bool Pool::Reached(int64_t mark) const {
+  return !state_->BeginCall().ok() || state_->backend().Reached(mark);
 }
 
 absl::Status Pool::AddExtents(std::span<std::byte* const> extents) const {

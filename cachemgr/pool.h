@@ -43,7 +43,8 @@ class Pool {
   // Attends one layer for a ragged batch of this pool's caches, each at most
   // once. A request that fails leaves its cache as it was, and harms no other.
   // On a GPU, this and the pool's later calls put their work on `stream`, which
-  // must live until another has taken its place or the pool is gone.
+  // must live until another has taken its place or the pool is gone. A stream
+  // that is being captured into a graph is refused.
   std::vector<absl::Status> Attend(int layer,
                                    std::span<const AttendRequest> requests,
                                    Stream stream = {}) const;
@@ -51,6 +52,9 @@ class Pool {
   // Waits for a GPU to do all that the pool has given it. If it has failed,
   // this and all later calls give kInternal.
   absl::Status Synchronize() const;
+  // Internal: names the work so far, and tells without waiting if it is done.
+  int64_t Mark() const;
+  bool Reached(int64_t mark) const;
 
   // Lends memory to a pool with Memory::kCaller. Each extent is extent_bytes
   // long and aligned to 64 bytes, and must outlive the pool.

@@ -133,6 +133,19 @@ int64_t ShareToPrice(std::span<const LayerState> layers, const Step& step) {
   return kWholeList * std::min(priced, windows) / windows;
 }
 
+// About as many as a routing lists, if it adds `new_windows` to each head of
+// its layer.
+size_t CandidateCount(std::span<const LayerState> layers, const Step& step,
+                      int64_t share, int64_t new_windows) {
+  int64_t count = 0;
+  for (const LayerState& layer : layers) {
+    for (const auto& head : layer.heads) {
+      count += std::ssize(head) * share / kWholeList + kYoungWindows + 1;
+    }
+  }
+  return count + std::ssize(layers[step.layer].heads) * new_windows;
+}
+
 class Adaptive final : public Policy {
  public:
   explicit Adaptive(const PolicyOptions& options)
@@ -225,6 +238,10 @@ class Adaptive final : public Policy {
   std::vector<Candidate> Candidates(std::span<const LayerState> layers,
                                     const Step& step, int64_t share) const {
     std::vector<Candidate> candidates;
+    candidates.reserve(
+        CandidateCount(layers, step, share,
+                       geometry().Windows(step.tokens) -
+                           geometry().FullWindows(step.tokens_before)));
     std::vector<int> slots;
     int64_t turn = next_turn_;
     for (int l = 0; l < std::ssize(layers); ++l) {

@@ -7,8 +7,7 @@ add_library(kvtide_kernels STATIC
   cpu/thread_pool.cc
   cuda/attention_wave.cc
   cuda/cuda_backend.cc
-  cuda/device_table.cc
-  cuda/late_reports.cc
+  cuda/table_work.cc
   cuda/work_queue.cc
   format.cc
   ${formats}
@@ -45,13 +44,21 @@ if(KVTIDE_HAS_CUDA)
   add_library(kvtide_cuda_kernels STATIC cuda/kernels.cu)
   target_include_directories(kvtide_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(kvtide_cuda_kernels PRIVATE --expt-relaxed-constexpr)
+  if(NOT CMAKE_CUDA_ARCHITECTURES)
+    # One PTX serves them all, and any other GPU compiles it for itself.
+    set(code compute_80,sm_80,sm_89,sm_90)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      string(APPEND code ,sm_120)
+    endif()
+    target_compile_options(kvtide_cuda_kernels PRIVATE -arch=compute_80 -code=${code})
+  endif()
   set_target_properties(kvtide_cuda_kernels PROPERTIES CUDA_STANDARD 20)
   if(KVTIDE_TESTS)
     target_compile_options(kvtide_cuda_kernels PRIVATE
       -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
   endif()
   target_sources(kvtide_kernels PRIVATE cuda/runtime_device.cc)
-  target_link_libraries(kvtide_kernels PRIVATE kvtide_cuda_kernels CUDA::cudart_static)
+  target_link_libraries(kvtide_kernels PRIVATE kvtide_cuda_kernels CUDA::cudart_static ${CMAKE_DL_LIBS})
 else()
   target_sources(kvtide_kernels PRIVATE cuda/no_device.cc)
 endif()

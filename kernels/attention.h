@@ -19,7 +19,7 @@ namespace kvtide::kernels {
 // The constants of one layer.
 struct AttentionSpec {
   // The first position that the query at `position` sees.
-  int64_t FirstVisible(int64_t position) const {
+  constexpr int64_t FirstVisible(int64_t position) const {
     return sliding_window == 0
                ? 0
                : std::max<int64_t>(0, position - sliding_window + 1);
@@ -69,6 +69,17 @@ struct WindowMass {
   float peak = 0;        // The most that any one query head gave it.
 };
 
+// Whether each of so many queries gave a window most of a head's attention.
+constexpr bool IsMostOfAHead(const WindowMass& drawn, int64_t queries) {
+  return drawn.peak > 0.5F && drawn.mass / static_cast<float>(queries) > 0.5F;
+}
+
+// The moments of a window that has become full.
+struct WindowMoments {
+  float key_variance = 0;  // About the window's mean key; mean over channels.
+  float value_energy = 0;  // Mean of v^2.
+};
+
 inline constexpr int kFarPages = 2;
 inline constexpr int kAgeBuckets = 16;
 
@@ -103,8 +114,6 @@ struct HeadTotals {
   // The squared norm of the scaled query: mean over heads, sum over tokens.
   double query_energy = 0;
   double lookup_fourth = 0;  // The sum of the tokens' look-ups, each ^ 4.
-  // Those of the inputs, if Backend::Magnitude could not tell them beforehand.
-  std::array<float, kInputs> magnitudes{};
 };
 
 // What attention saw in one KV head. Sinks enter none of its sums.
@@ -129,8 +138,8 @@ class WindowList {
   // Fills `views` with the windows from `first` on.
   virtual void View(int first, std::span<WindowView> views) const = 0;
 
-  // So many of the first windows can take a single token's masses in place. A
-  // back end that has them at once may then leave those out of its report.
+  // So many of the first windows can take a single token's masses in place. The
+  // report may then leave those out.
   virtual int tallied() const { return 0; }
   virtual void Tally(int /*first*/,
                      std::span<const WindowMass> /*masses*/) const {}
@@ -193,10 +202,17 @@ struct HeadJob {
   std::span<const float> sink_logits;  // [group], or empty.
   int64_t position = 0;                // Of the first query.
   const WindowList* windows = nullptr;
-  HeadReport* report = nullptr;  // Set by ReportQueue::Expect.
-  // The queries' own tokens, [tokens, 1, dim], for a device to check.
-  KeyValues fresh;
-  Recaller* recaller = nullptr;  // Only for a back end that recalls.
+  HeadReport* report = nullptr;
+  Recaller* recaller = nullptr;
+};
+
+// How a back end attends if the pages are in the host's memory. Thread-safe.
+class HostAttention {
+ public:
+  virtual ~HostAttention() = default;
+
+  // The outputs and the reports are whole when it returns.
+  virtual void Attend(std::span<const HeadJob> jobs) = 0;
 };
 
 }  // namespace kvtide::kernels

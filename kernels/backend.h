@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,8 +13,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kernels/attention.h"
+#include "kernels/device_attention.h"
 #include "kernels/page.h"
-#include "kernels/reports.h"
 #include "kernels/tokens.h"
 
 namespace kvtide::kernels {
@@ -41,18 +40,23 @@ class Backend {
   virtual absl::Status status() const = 0;
   virtual absl::Status CheckSupported(const AttentionSpec& spec,
                                       Format format) const = 0;
-  // Whether it takes HeadJob::recaller. If so, it also reads the host's memory
-  // as its own.
-  virtual bool recalls() const { return false; }
-  // Later work goes on `stream`, which first waits for all the work so far.
-  virtual void UseStream(Stream stream) = 0;
+
+  // It has one of these two. With the first, its memory is the host's.
+  virtual HostAttention* on_host() { return nullptr; }
+  virtual DeviceAttention* on_device() { return nullptr; }
+
+  // Later work follows what is on `stream` now. A stream that cannot be used
+  // is refused, which does no harm.
+  virtual absl::Status Enter(Stream /*stream*/) { return absl::OkStatus(); }
+  // What is put on `stream` later follows all the work so far.
+  virtual void Leave(Stream /*stream*/) {}
 
   // Memory, aligned to 64 bytes.
   virtual absl::StatusOr<std::byte*> Allocate(int64_t bytes) = 0;
   virtual void Free(std::byte* memory, int64_t bytes) = 0;
   // Says that the contents of a part of an allocation are no longer needed.
   virtual void Discard(std::byte* memory, int64_t bytes) = 0;
-  // The host's memory, of the kind that uploads fastest. An upload from it may
+  // The host's memory, of a kind that a device can read. An upload or a job may
   // read it until the next Synchronize.
   virtual absl::StatusOr<std::byte*> AllocateOnHost(int64_t bytes) = 0;
   virtual void FreeOnHost(std::byte* memory, int64_t bytes) = 0;
@@ -61,11 +65,9 @@ class Backend {
   virtual void Download(std::span<std::byte> to, const std::byte* from) = 0;
 
   // The largest absolute value in `rows`; NaN if any is NaN. A device would
-  // have to be waited for, so it gives nothing, and tells in its reports.
+  // have to be waited for, so it gives nothing, and tells in its tables.
   virtual std::optional<float> Magnitude(const Tokens& rows) = 0;
 
-  virtual std::unique_ptr<ReportQueue> NewReportQueue() = 0;
-  virtual void Attend(std::span<const HeadJob> jobs) = 0;
   // The windows are hot. `results` must live until they are in.
   virtual void Measure(const AttentionSpec& spec,
                        std::span<const WindowView> windows,
@@ -73,8 +75,11 @@ class Backend {
   virtual void Transcode(std::span<const Transcoding> moves) = 0;
   virtual void Copy(std::span<const BlockCopy> copies) = 0;
 
+  // Names the calls so far, and tells without waiting whether they are done.
+  virtual int64_t Mark() { return 0; }
+  virtual bool Reached(int64_t /*mark*/) { return true; }
   // Waits for all the calls so far.
-  virtual void Synchronize() = 0;
+  virtual void Synchronize() {}
 
   // The working memory that the back end holds between calls.
   virtual int64_t scratch_bytes() const = 0;

@@ -75,7 +75,7 @@ struct PageShape {
 
 // The caller's rows of one head, from `token` on, seen as a hot page. The page
 // must only be read.
-inline Page CallerPage(const Tokens& rows, int64_t token, int head) {
+constexpr Page CallerPage(const Tokens& rows, int64_t token, int head) {
   return {.codes = const_cast<std::byte*>(rows.Row(token, head)),
           .row_bytes = rows.token_stride * ElementBytes(rows.dtype),
           .format = HotFormat(rows.dtype)};
@@ -88,8 +88,7 @@ struct WindowView {
   int64_t position = 0;
   int tokens = 0;
   // The variance of the error in each channel of its keys, if logits are to be
-  // lowered by as much as that raises their exponentials on average. Only a
-  // back end that recalls takes it.
+  // lowered by as much as that raises their exponentials on average.
   float key_noise = 0;
 };
 

@@ -83,15 +83,14 @@ int64_t ChargeUnmovable(const PageTable& table, Pins pins,
 
 // The charge of the windows that growing a layer to `tokens` would list.
 int64_t ChargeOfNew(const PageTable& table, int layer, int64_t tokens) {
-  const Layout& layout = table.layout();
-  const int32_t open =
-      layout.geometry.FullWindows(table.layers()[layer].tokens);
+  if (!table.MayBegin(layer, tokens)) return 0;
+  const LayerLayout& costs = table.layout().layers[layer];
   int64_t windows = 0;
-  for (const HeadTable& head : table.layers()[layer].heads) {
-    windows +=
-        layout.geometry.Windows(tokens) - open - (head.Find(open) ? 1 : 0);
+  for (int h = 0; h < costs.kv_heads; ++h) {
+    const auto [first, end] = table.Begun(layer, h, tokens);
+    windows += end - first;
   }
-  return windows * layout.layers[layer].rung_bytes[kHot];
+  return windows * costs.rung_bytes[kHot];
 }
 
 // That of the recent windows that the other layers will add.

@@ -248,6 +248,9 @@ absl::Status CheckShapes(const Layout& layout, int layer,
 
 absl::Status CheckMagnitudes(const Layout& layout, int layer,
                              const Magnitudes& magnitudes) {
+  if (std::ranges::all_of(magnitudes,
+                          [](float most) { return most <= kernels::kMaxF16; }))
+    return absl::OkStatus();
   const LayerLayout& formats = layout.layers[layer];
   const auto [queries, keys, values] = magnitudes;
   KVTIDE_RETURN_IF_ERROR(CheckMagnitude("queries", layer, queries, ""));

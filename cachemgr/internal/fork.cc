@@ -72,13 +72,14 @@ absl::StatusOr<std::unique_ptr<Sequence>> Fork(Sequence& parent) {
 absl::Status BorrowExtents(Sequence& sequence,
                            std::span<std::byte* const> extents) {
   if (!sequence.memory->shared()) return sequence.memory->Borrow(extents);
+  KVTIDE_RETURN_IF_ERROR(ObserveAll(sequence));
   auto own =
       std::make_unique<PageMemory>(sequence.layout->slabs, sequence.pool);
   KVTIDE_RETURN_IF_ERROR(own->Borrow(extents));
   KVTIDE_RETURN_IF_ERROR(
       CopyAll(sequence.table, *sequence.memory, *own, sequence.backend()));
   sequence.memory = std::move(own);
-  ++sequence.arrangement;
+  sequence.table.NoteAllChanged();
   ReleaseRoom(sequence);
   return absl::OkStatus();
 }
@@ -120,7 +121,6 @@ void UnshareOpenPages(Sequence& sequence) {
   }
   if (copies.empty()) return;
   sequence.backend().Copy(copies);
-  ++sequence.arrangement;
   Compact(sequence);
 }
 

@@ -61,9 +61,6 @@ void HeadWindows::View(int first, std::span<kernels::WindowView> views) const {
     }
     ++index;
   }
-  for (const auto& [at, view] : replacements_) {
-    if (at >= first && at < index) views[at - first] = view;
-  }
 }
 
 void HeadWindows::Tally(int first,

@@ -3,8 +3,6 @@
 
 #include <cstdint>
 #include <span>
-#include <utility>
-#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "cachemgr/internal/sequence.h"
@@ -52,12 +50,6 @@ class HeadWindows final : public kernels::WindowList {
   void Tally(int first,
              std::span<const kernels::WindowMass> masses) const override;
 
-  // The place in this list of a window of the table.
-  int IndexOf(int slot) const { return sinks_ + slot; }
-  void Replace(int slot, const kernels::WindowView& view) {
-    replacements_.emplace_back(IndexOf(slot), view);
-  }
-
  private:
   Sequence& sequence_;
   int layer_;
@@ -66,7 +58,6 @@ class HeadWindows final : public kernels::WindowList {
   int sinks_;
   int stored_;
   absl::InlinedVector<kernels::WindowView, 1> incoming_;
-  std::vector<std::pair<int, kernels::WindowView>> replacements_;
 };
 
 }  // namespace kvtide::internal

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "cachemgr/internal/device/state.h"
 #include "cachemgr/internal/head_windows.h"
 #include "kernels/format.h"
 
@@ -90,7 +91,10 @@ CacheStats CollectStats(const Sequence& sequence) {
       .peak_bytes = table.counts().peak_bytes,
       .scratch_bytes = sequence.pool.scratch_bytes() +
                        table.counts().peak_windows * kListBytesPerWindow +
-                       exact.scratch_bytes(),
+                       exact.scratch_bytes() +
+                       (sequence.device == nullptr
+                            ? 0
+                            : sequence.device->mirror.scratch_bytes()),
       .demotions = table.counts().demotions,
       .promotions = table.counts().promotions,
       .promoted_bytes = table.counts().promoted_bytes,

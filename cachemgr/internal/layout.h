@@ -16,6 +16,7 @@
 #include "cachemgr/options.h"
 #include "eviction/policy.h"
 #include "kernels/attention.h"
+#include "kernels/device_table.h"
 #include "kernels/format.h"
 #include "kernels/formats/nvm.h"
 #include "kernels/page.h"
@@ -45,6 +46,7 @@ struct ByRole {
 // How a window is held on one rung.
 struct Storage {
   bool hot() const { return IsHot(formats.keys) && IsHot(formats.values); }
+  int kind() const { return kernels::KindOf(formats.keys, formats.values); }
   int total_bytes() const {
     return bytes.keys.codes + bytes.keys.scales + bytes.values.codes +
            bytes.values.scales;

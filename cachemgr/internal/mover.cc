@@ -1,7 +1,7 @@
 #include "cachemgr/internal/mover.h"
 
 #include <algorithm>
-#include <set>
+#include <tuple>
 #include <utility>
 
 #include "cachemgr/internal/room.h"
@@ -150,22 +150,33 @@ void Exchange(Sequence& sequence, const Move& move,
   table.SetRung(move);
 }
 
+void EraseAll(PageTable& table, std::vector<Move>& deleted) {
+  std::ranges::sort(deleted, {}, [](const Move& move) {
+    return std::tuple(move.layer, move.head, move.slot);
+  });
+  for (auto first = deleted.begin(); first != deleted.end();) {
+    const auto end = std::find_if(first, deleted.end(), [&](const Move& move) {
+      return move.layer != first->layer || move.head != first->head;
+    });
+    table.Erase({std::exchange(first, end), end});
+  }
+}
+
 }  // namespace
 
 void ApplyMoves(Sequence& sequence, std::span<const Move> moves,
                 std::byte* staging) {
   if (moves.empty()) return;
   PageTable& table = sequence.table;
-  ++sequence.arrangement;
   std::vector<Move> recodings;
-  std::set<std::pair<int, int>> shortened;
+  std::vector<Move> deleted;
   for (const Move& move : moves) {
     const WindowId id = table.IdOf(move);
     if (move.rung == kCold) {
       DropKeptCodes(sequence, id);
       if (sequence.exact.index().Find(id) == nullptr) sequence.exact.Drop(id);
       Exchange(sequence, move, kNoBlocks);
-      shortened.emplace(move.layer, move.head);
+      deleted.push_back(move);
     } else if (table.blocks(move) == kNoBlocks) {
       table.SetRung(move);  // It is still in the caller's memory.
     } else if (const auto kept = table.TakeKeptCodes(id)) {
@@ -184,7 +195,7 @@ void ApplyMoves(Sequence& sequence, std::span<const Move> moves,
   for (const Move& move : recodings) recoding.Add(move);
   recoding.Flush();
   sequence.exact.Commit();
-  for (const auto& [layer, head] : shortened) table.EraseDeleted(layer, head);
+  EraseAll(table, deleted);
 }
 
 void DropKeptCodes(Sequence& sequence, const WindowId& id) {

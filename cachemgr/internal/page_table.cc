@@ -1,6 +1,7 @@
 #include "cachemgr/internal/page_table.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace kvtide::internal {
@@ -25,17 +26,29 @@ void Resize(std::vector<T>& column, size_t size) {
   column.resize(size);
 }
 
+std::array<Block*, 4> Parts(WindowBlocks& blocks) {
+  return {&blocks.keys.codes, &blocks.keys.scales, &blocks.values.codes,
+          &blocks.values.scales};
+}
+
+BlockOwners::Owner OwnerOf(const WindowId& id) {
+  return {static_cast<uint16_t>(id.layer), static_cast<uint16_t>(id.head),
+          id.index};
+}
+
 }  // namespace
 
 int HeadTable::SlotOf(int32_t index) const {
   if (windows.empty() || windows.back().index < index)
     return static_cast<int>(windows.size());
-  // The window being filled is the one that is most often wanted.
-  if (windows.back().index == index)
-    return static_cast<int>(windows.size()) - 1;
-  return static_cast<int>(
-      std::ranges::lower_bound(windows, index, {}, &Window::index) -
-      windows.begin());
+  // Young windows are the most often wanted, and have few gaps among them.
+  const auto first = windows.end() - std::min<int64_t>(std::ssize(windows),
+                                                       windows.back().index -
+                                                           int64_t{index} + 1);
+  if (first->index == index) return static_cast<int>(first - windows.begin());
+  return static_cast<int>(std::ranges::lower_bound(first, windows.end(), index,
+                                                   {}, &Window::index) -
+                          windows.begin());
 }
 
 std::optional<int> HeadTable::Find(int32_t index) const {
@@ -109,15 +122,22 @@ int64_t PageTable::SealedAt(int layer, int64_t tokens) const {
                    recent > 0 ? layout_->geometry.Start(recent) : 0});
 }
 
-void PageTable::Grow(int layer, int64_t tokens) {
+WindowRange PageTable::Begun(int layer, int head, int64_t tokens) const {
+  const int32_t end = layout_->geometry.Windows(tokens);
+  if (tokens == layers_[layer].tokens) return {end, end};
+  const int32_t open = layout_->geometry.FullWindows(layers_[layer].tokens);
+  return {std::min(end, this->head(layer, head).Find(open) ? open + 1 : open),
+          end};
+}
+
+bool PageTable::Grow(int layer, int64_t tokens) {
   const eviction::Geometry& geometry = layout_->geometry;
   LayerTable& table = layers_[layer];
-  const int32_t open = geometry.FullWindows(table.tokens);
-  const int32_t end = geometry.Windows(tokens);
   int64_t added = 0;
-  for (HeadTable& head : table.heads) {
-    const int32_t first = head.Find(open) ? open + 1 : open;
-    if (first >= end) continue;
+  for (int h = 0; MayBegin(layer, tokens) && h < std::ssize(table.heads); ++h) {
+    const auto [first, end] = Begun(layer, h, tokens);
+    if (first == end) continue;
+    HeadTable& head = table.heads[h];
     const size_t size = head.windows.size() + end - first;
     Resize(head.windows, size);
     Resize(head.blocks, size);
@@ -135,11 +155,14 @@ void PageTable::Grow(int layer, int64_t tokens) {
       std::max(counts_.peak_windows, stored_windows_ + added);
   table.sealed = SealedAt(layer, tokens);
   table.tokens = tokens;
+  table.listed_windows = geometry.Windows(tokens);
+  return added > 0;
 }
 
 void PageTable::Shorten(int64_t tokens) {
   for (LayerTable& layer : layers_) {
     layer.tokens = std::min(layer.tokens, tokens);
+    layer.listed_windows = 0;
     layer.sealed = std::min(layer.sealed, tokens);
     layer.slid_windows =
         std::min(layer.slid_windows, layout_->geometry.FullWindows(tokens));
@@ -153,7 +176,28 @@ void PageTable::NoteSlid(int layer, int32_t windows) {
 void PageTable::AddSinks(int layer, int head, const WindowBlocks& blocks) {
   std::vector<WindowBlocks>& sinks = layers_[layer].heads[head].sinks;
   sinks.reserve(layout_->sink_pages());
-  sinks.push_back(blocks);
+  sinks.emplace_back();
+  SetSinks(layer, head, static_cast<int>(sinks.size()) - 1, blocks);
+}
+
+void PageTable::SetSinks(int layer, int head, int page,
+                         const WindowBlocks& blocks) {
+  layers_[layer].heads[head].sinks[page] = blocks;
+  if (journals_.empty()) return;
+  journals_[layer].Note(
+      {head, page * layout_->geometry.window_tokens, kHot, blocks});
+}
+
+Journal::Change PageTable::ChangeAt(const Move& at) const {
+  const Window& entry = window(at);
+  return {at.head,
+          static_cast<int32_t>(layout_->geometry.Start(entry.index)) +
+              entry.skipped,
+          entry.rung, blocks(at)};
+}
+
+void PageTable::Note(const Move& at) {
+  if (!journals_.empty()) journals_[at.layer].Note(ChangeAt(at));
 }
 
 Move PageTable::Insert(const WindowId& id) {
@@ -171,6 +215,7 @@ Move PageTable::Insert(const WindowId& id) {
   window_bytes_ += layout_->layers[id.layer].rung_bytes[kHot];
   counts_.peak_windows = std::max(counts_.peak_windows, stored_windows_ + 1);
   ++counts_.promotions;
+  NoteAllChanged();
   return {id.layer, id.head, slot};
 }
 
@@ -178,7 +223,14 @@ void PageTable::SetBlocks(const Move& at, const WindowBlocks& blocks) {
   WindowBlocks& entry = layers_[at.layer].heads[at.head].blocks[at.slot];
   stored_windows_ +=
       (blocks != kNoBlocks ? 1 : 0) - (entry != kNoBlocks ? 1 : 0);
-  entry = blocks;
+  WindowBlocks old = std::exchange(entry, blocks);
+  const bool lists = owners_.has_value() && window(at).rung != kHot;
+  for (int i = 0; lists && i < std::ssize(Parts(old)); ++i) {
+    if (*Parts(old)[i] == *Parts(entry)[i]) continue;
+    owners_->Take(*Parts(old)[i]);
+    owners_->Add(*Parts(entry)[i], OwnerOf(IdOf(at)));
+  }
+  Note(at);
 }
 
 void PageTable::SetRung(const Move& move) {
@@ -192,20 +244,30 @@ void PageTable::SetRung(const Move& move) {
       counts_.promoted_bytes += layer.rungs[rung].total_bytes();
     }
   }
+  if (!journals_.empty()) {
+    auto& kinds = journals_[move.layer].kinds;
+    --kinds[layer.rungs[rung].kind()];
+    if (move.rung != kCold) ++kinds[layer.rungs[move.rung].kind()];
+  }
   rung = move.rung;
+  Note(move);
 }
 
-void PageTable::EraseDeleted(int layer, int head) {
-  auto& [windows, blocks, sinks] = layers_[layer].heads[head];
-  size_t kept =
-      std::ranges::find(windows, kCold, &Window::rung) - windows.begin();
-  for (size_t slot = kept; slot < windows.size(); ++slot) {
-    if (windows[slot].rung == kCold) continue;
-    windows[kept] = windows[slot];
-    blocks[kept++] = blocks[slot];
-  }
-  Resize(windows, kept);
-  Resize(blocks, kept);
+void PageTable::Erase(std::span<const Move> deleted) {
+  const auto close_gaps = [&](auto& column) {
+    auto end = column.begin() + deleted.front().slot;
+    for (size_t i = 0; i < deleted.size(); ++i) {
+      end = std::copy(column.begin() + deleted[i].slot + 1,
+                      i + 1 < deleted.size()
+                          ? column.begin() + deleted[i + 1].slot
+                          : column.end(),
+                      end);
+    }
+    Resize(column, end - column.begin());
+  };
+  HeadTable& head = layers_[deleted.front().layer].heads[deleted.front().head];
+  close_gaps(head.windows);
+  close_gaps(head.blocks);
 }
 
 int64_t PageTable::KeptCharge(int layer, eviction::Rung rung) const {
@@ -237,17 +299,61 @@ void PageTable::SetPins(std::vector<WindowRange> pins) {
   }
 }
 
-void PageTable::Relocate(const Relocation& relocation) {
-  const auto update = [&](WindowBlocks& blocks) {
-    for (const kernels::Role role : kRoles) {
-      relocation.Update(blocks[role].codes);
-      relocation.Update(blocks[role].scales);
+void PageTable::ListOwners() {
+  owners_.emplace();
+  for (int l = 0; l < std::ssize(layers_); ++l) {
+    for (int h = 0; h < std::ssize(layers_[l].heads); ++h) {
+      for (int slot = 0; slot < std::ssize(head(l, h).blocks); ++slot) {
+        if (window({l, h, slot}).rung == kHot) continue;
+        WindowBlocks own = blocks({l, h, slot});
+        for (const Block* block : Parts(own)) {
+          owners_->Add(*block, OwnerOf(IdOf({l, h, slot})));
+        }
+      }
     }
+  }
+}
+
+bool PageTable::RelocateByOwner(const BlockMove& move) {
+  const auto owner = owners_->Take(move.from);
+  if (!owner.has_value()) return false;
+  HeadTable& head = layers_[owner->layer].heads[owner->head];
+  const auto slot = head.Find(owner->index);
+  if (!slot.has_value()) return false;
+  for (Block* block : Parts(head.blocks[*slot])) {
+    if (*block != move.from) continue;
+    *block = move.to;
+    owners_->Add(move.to, *owner);
+    Note({owner->layer, owner->head, *slot});
+    return true;
+  }
+  return false;
+}
+
+void PageTable::Relocate(const Relocation& relocation) {
+  if (!journals_.empty() && !owners_.has_value()) ListOwners();
+  Relocation unknown;
+  for (const BlockMove& move : relocation) {
+    if (!owners_.has_value() || !RelocateByOwner(move)) unknown.push_back(move);
+  }
+  if (!unknown.empty()) RelocateBySearch(RelocationMap(unknown));
+}
+
+void PageTable::RelocateBySearch(const RelocationMap& moved) {
+  const auto update = [&](WindowBlocks& blocks) {
+    bool any = false;
+    for (Block* block : Parts(blocks)) any |= moved.Update(*block);
+    return any;
   };
-  for (LayerTable& layer : layers_) {
-    for (HeadTable& head : layer.heads) {
-      std::ranges::for_each(head.sinks, update);
-      std::ranges::for_each(head.blocks, update);
+  for (int l = 0; l < std::ssize(layers_); ++l) {
+    for (int h = 0; h < std::ssize(layers_[l].heads); ++h) {
+      auto& [windows, blocks, sinks] = layers_[l].heads[h];
+      for (int page = 0; page < std::ssize(sinks); ++page) {
+        if (update(sinks[page])) SetSinks(l, h, page, sinks[page]);
+      }
+      for (int slot = 0; slot < std::ssize(blocks); ++slot) {
+        if (update(blocks[slot])) Note({l, h, slot});
+      }
     }
   }
   for (auto& [id, codes] : kept_) update(codes.blocks);

@@ -12,16 +12,15 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "cachemgr/internal/journal.h"
 #include "cachemgr/internal/layout.h"
+#include "cachemgr/internal/memory/block_owners.h"
 #include "cachemgr/internal/memory/relocation.h"
 #include "cachemgr/internal/memory/slab_plan.h"
 #include "cachemgr/internal/pins.h"
 #include "eviction/policy.h"
 
 namespace kvtide::internal {
-
-using WindowBlocks = ByRole<PageBlocks>;
-inline constexpr WindowBlocks kNoBlocks;
 
 inline constexpr int64_t kEntryBytes =
     sizeof(eviction::Window) + sizeof(WindowBlocks);
@@ -45,6 +44,8 @@ struct LayerTable {
   int64_t sealed = 0;
   // In a sliding layer, the windows before this one have been dropped.
   int32_t slid_windows = 0;
+  // If it is not 0, no head lacks the last of so many windows.
+  int32_t listed_windows = 0;
   std::vector<HeadTable> heads;
 };
 
@@ -136,8 +137,15 @@ class PageTable {
     return layers_[layer].heads[head].windows;
   }
 
+  // The windows that a head would list on the layer's way to `tokens`.
+  WindowRange Begun(int layer, int head, int64_t tokens) const;
+  // If not, no head would list any.
+  bool MayBegin(int layer, int64_t tokens) const {
+    return layout_->geometry.Windows(tokens) > layers_[layer].listed_windows;
+  }
   // Takes a layer to `tokens`, and lists its new windows as hot and not stored.
-  void Grow(int layer, int64_t tokens);
+  // Tells whether there are any.
+  bool Grow(int layer, int64_t tokens);
   // The length below which Grow would seal the layer.
   int64_t SealedAt(int layer, int64_t tokens) const;
   // Takes every layer back to at most `tokens`. The windows that would be left
@@ -146,15 +154,14 @@ class PageTable {
   void NoteSlid(int layer, int32_t windows);
 
   void AddSinks(int layer, int head, const WindowBlocks& blocks);
-  void SetSinks(int layer, int head, int page, const WindowBlocks& blocks) {
-    layers_[layer].heads[head].sinks[page] = blocks;
-  }
+  void SetSinks(int layer, int head, int page, const WindowBlocks& blocks);
   // Lists a whole window again, as hot and not stored, and gives its place.
   eviction::Move Insert(const WindowId& id);
   void SetBlocks(const eviction::Move& at, const WindowBlocks& blocks);
-  // A deleted window keeps its slot until EraseDeleted.
+  // A deleted window keeps its slot until Erase.
   void SetRung(const eviction::Move& move);
-  void EraseDeleted(int layer, int head);
+  // Some windows of one head, in order.
+  void Erase(std::span<const eviction::Move> deleted);
 
   void KeepCodes(const WindowId& id, const KeptCodes& codes);
   std::optional<KeptCodes> TakeKeptCodes(const WindowId& id);
@@ -165,9 +172,21 @@ class PageTable {
   }
   void ForgetPeak() { counts_.peak_bytes = 0; }
 
+  // No journal is kept until one is asked for.
+  Journal& journal(int layer) {
+    if (journals_.empty()) journals_.resize(layers_.size());
+    return journals_[layer];
+  }
+  void NoteAllChanged() {
+    journals_.clear();
+    owners_.reset();
+  }
+  Journal::Change ChangeAt(const eviction::Move& at) const;
+
   void Relocate(const Relocation& relocation);
   // Visits all that has blocks or awaits them: for each layer and head the
-  // sinks and then the windows, and then the kept codes.
+  // sinks and then the windows, and then the kept codes. What `visit` changes
+  // enters no journal.
   void ForEachWindow(
       absl::FunctionRef<void(const LayerLayout& layer, const Storage& storage,
                              WindowBlocks& blocks, TokenRun run)>
@@ -175,6 +194,11 @@ class PageTable {
 
  private:
   int64_t KeptCharge(int layer, eviction::Rung rung) const;
+  void Note(const eviction::Move& at);
+  void ListOwners();
+  // Tells whether `owners_` knew of the block.
+  bool RelocateByOwner(const BlockMove& move);
+  void RelocateBySearch(const RelocationMap& moved);
 
   const Layout* layout_;
   std::vector<LayerTable> layers_;
@@ -183,6 +207,10 @@ class PageTable {
   int64_t stored_windows_ = 0;  // Those with blocks.
   int64_t window_bytes_ = 0;    // What all windows and kept codes are charged.
   Counts counts_;
+  std::vector<Journal> journals_;  // By layer.
+  // Kept only with journals, since it is outside the budget. It lacks hot
+  // pages, which seldom move, and what it says is checked.
+  std::optional<BlockOwners> owners_;
 };
 
 }  // namespace kvtide::internal

@@ -4,9 +4,7 @@ namespace kvtide::internal {
 namespace {
 
 void Follow(Sequence& sequence, const Relocation& relocation) {
-  if (relocation.empty()) return;
-  sequence.table.Relocate(relocation);
-  ++sequence.arrangement;
+  if (!relocation.empty()) sequence.table.Relocate(relocation);
 }
 
 }  // namespace

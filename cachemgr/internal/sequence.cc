@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "cachemgr/internal/device/state.h"
 
 namespace kvtide::internal {
 
@@ -15,9 +16,13 @@ Sequence::Sequence(std::shared_ptr<const Layout> shape, const Limits& limits,
       memory(std::make_unique<PageMemory>(layout->slabs, pool)),
       exact(*layout, pool.backend(), std::move(backing), limits),
       policy(layout->new_policy->Clone()),
-      reports(pool.backend().NewReportQueue()) {
+      device(pool.backend().on_device() == nullptr
+                 ? nullptr
+                 : std::make_unique<DeviceState>(*this)) {
   policy->SetBudget(limits.budget_bytes);
 }
+
+Sequence::~Sequence() { exact.AwaitFetches(); }
 
 std::unique_ptr<Sequence> Sequence::Successor() const {
   auto blank = std::make_unique<Sequence>(layout, limits, pool, exact.store());

@@ -7,6 +7,7 @@
 //   routing     asks the policy for moves
 //   mover       carries moves out
 //   statistics  takes in what attention has found
+//   device/     keeps a GPU's copy of the page table, and attends through it
 
 #ifndef KVTIDE_CACHEMGR_INTERNAL_SEQUENCE_H_
 #define KVTIDE_CACHEMGR_INTERNAL_SEQUENCE_H_
@@ -23,16 +24,17 @@
 #include "eviction/policy.h"
 #include "kernels/backend.h"
 #include "kernels/page.h"
-#include "kernels/reports.h"
 
 namespace kvtide::internal {
+
+struct DeviceState;
 
 // Not thread-safe.
 struct Sequence {
   // With no tokens. `backing` may be null.
   Sequence(std::shared_ptr<const Layout> shape, const Limits& limits,
            PoolState& pool, std::shared_ptr<BackingStore> backing);
-  ~Sequence() { exact.AwaitFetches(); }
+  ~Sequence();
 
   // One with no tokens and no pins, which may use the same borrowed extents.
   std::unique_ptr<Sequence> Successor() const;
@@ -69,9 +71,8 @@ struct Sequence {
   std::unique_ptr<PageMemory> memory;
   ExactPages exact;
   std::unique_ptr<eviction::Policy> policy;
-  const std::unique_ptr<kernels::ReportQueue> reports;
-  int64_t arrangement = 0;  // See ReportQueue::Expect.
-  absl::Status fault;       // Bad numbers that a device found too late.
+  absl::Status fault;  // Bad numbers that a device found too late.
+  const std::unique_ptr<DeviceState> device;  // Null on the CPU.
 };
 
 }  // namespace kvtide::internal

@@ -2,17 +2,16 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "cachemgr/internal/checks.h"
+#include "cachemgr/internal/device/state.h"
 
 namespace kvtide::internal {
 namespace {
 
 using eviction::Geometry;
 using eviction::Window;
-using kernels::LayerReport;
 
 void UpdateDemand(const kernels::WindowMass& drawn, int64_t queries,
                   Window& window) {
@@ -22,26 +21,28 @@ void UpdateDemand(const kernels::WindowMass& drawn, int64_t queries,
 }
 
 // `masses` are those of `windows`, one for one.
-void Credit(const Sequence& sequence, const LayerReport& report,
+void Credit(const Sequence& sequence, const Incoming& incoming,
             std::span<const kernels::WindowMass> masses,
             std::span<Window> windows) {
   AddMasses(masses, windows);
   if (sequence.exact.store() == nullptr) return;
   const int32_t last_far =
-      sequence.layout->geometry.FullWindows(report.start) - kernels::kFarPages;
+      sequence.layout->geometry.FullWindows(incoming.position) -
+      kernels::kFarPages;
   for (size_t i = 0; i < masses.size() && windows[i].index <= last_far; ++i) {
-    UpdateDemand(masses[i], report.end - report.start, windows[i]);
+    UpdateDemand(masses[i], incoming.rows.keys.tokens, windows[i]);
   }
 }
 
-// Both lists are in order. But the report also has the sinks, windows that have
-// gone since, and the two parts of one that was being filled. So if two runs of
-// one length agree at both ends, they agree throughout.
-void MatchWindows(Sequence& sequence, const LayerReport& report, int head) {
+// Both lists are in order. But the report also has the sinks, and the two parts
+// of one that was being filled. So if two runs of one length agree at both
+// ends, they agree throughout.
+void MatchWindows(Sequence& sequence, const Incoming& incoming, int head,
+                  const kernels::HeadReport& report) {
   const Geometry& geometry = sequence.layout->geometry;
-  const auto& [masses, positions, totals] = report.heads[head];
-  const HeadTable& table = sequence.table.head(report.layer, head);
-  const std::span<Window> all = sequence.table.statistics(report.layer, head);
+  const auto& [masses, positions, totals] = report;
+  const HeadTable& table = sequence.table.head(incoming.layer, head);
+  const std::span<Window> all = sequence.table.statistics(incoming.layer, head);
   std::span<Window> windows = all;
   const auto lies_in = [&](int32_t position, const Window& window) {
     return position >= geometry.Start(window.index) &&
@@ -56,46 +57,52 @@ void MatchWindows(Sequence& sequence, const LayerReport& report, int head) {
     } else {
       size_t run = std::min(masses.size() - next, windows.size());
       while (!lies_in(positions[next + run - 1], windows[run - 1])) run /= 2;
-      Credit(sequence, report, std::span(masses).subspan(next, run), windows);
+      Credit(sequence, incoming, std::span(masses).subspan(next, run), windows);
       next += run;
       windows = windows.subspan(run - 1);
     }
   }
 }
 
-void ObserveAttention(Sequence& sequence, const LayerReport& report) {
-  for (int h = 0; h < std::ssize(report.heads); ++h) {
-    MatchWindows(sequence, report, h);
-    const kernels::HeadTotals& totals = report.heads[h].totals;
-    sequence.policy->Observe(report.layer, h,
-                             {.queries = report.end - report.start,
-                              .query_energy = totals.query_energy,
-                              .square_by_age = totals.square_by_age,
-                              .pairs_by_age = totals.pairs_by_age,
-                              .lookup_fourth = totals.lookup_fourth});
+}  // namespace
+
+void ObserveReports(Sequence& sequence, const Incoming& incoming,
+                    std::span<const kernels::HeadReport> reports) {
+  for (int h = 0; h < std::ssize(reports); ++h) {
+    MatchWindows(sequence, incoming, h, reports[h]);
+    ObserveTotals(sequence, incoming.layer, h, incoming.rows.keys.tokens,
+                  reports[h].totals);
   }
 }
 
-void ObserveMoments(Sequence& sequence, const LayerReport& report) {
+void ObserveTotals(Sequence& sequence, int layer, int head, int64_t queries,
+                   const kernels::HeadTotals& totals) {
+  sequence.policy->Observe(layer, head,
+                           {.queries = queries,
+                            .query_energy = totals.query_energy,
+                            .square_by_age = totals.square_by_age,
+                            .pairs_by_age = totals.pairs_by_age,
+                            .lookup_fourth = totals.lookup_fourth});
+}
+
+void ObserveMoments(Sequence& sequence, const Filled& filled) {
   const Geometry& geometry = sequence.layout->geometry;
-  const int32_t first = geometry.FullWindows(report.start);
-  const int32_t end = geometry.FullWindows(report.end);
-  auto moments = report.moments.begin();
-  for (int h = 0; moments != report.moments.end(); ++h) {
+  const int32_t first = geometry.FullWindows(filled.start);
+  const int32_t end = geometry.FullWindows(filled.end);
+  auto moments = filled.moments.begin();
+  for (int h = 0; moments != filled.moments.end(); ++h) {
     eviction::HeadEvidence evidence = {.filled_windows = end - first};
     for (int32_t index = first; index < end; ++index, ++moments) {
       evidence.value_energy += moments->value_energy;
-      const auto slot = sequence.table.head(report.layer, h).Find(index);
+      const auto slot = sequence.table.head(filled.layer, h).Find(index);
       if (!slot.has_value()) continue;
-      Window& window = sequence.table.statistics(report.layer, h)[*slot];
+      Window& window = sequence.table.statistics(filled.layer, h)[*slot];
       window.key_variance = moments->key_variance;
       window.value_energy = moments->value_energy;
     }
-    sequence.policy->Observe(report.layer, h, evidence);
+    sequence.policy->Observe(filled.layer, h, evidence);
   }
 }
-
-}  // namespace
 
 void MeasureFilled(Sequence& sequence, const Incoming& incoming) {
   const Geometry& geometry = sequence.layout->geometry;
@@ -104,57 +111,38 @@ void MeasureFilled(Sequence& sequence, const Incoming& incoming) {
   if (count == 0) return;
   const PageTable& table = sequence.table;
   const LayerLayout& layer = sequence.layout->layers[incoming.layer];
-  std::vector<kernels::WindowView> filled;
+  std::vector<kernels::WindowView> views;
   for (int h = 0; h < layer.kv_heads; ++h) {
     eviction::Move at = {incoming.layer, h,
                          table.head(incoming.layer, h).SlotOf(first)};
     for (int i = 0; i < count; ++i, ++at.slot) {
-      filled.push_back(
+      views.push_back(
           table.blocks(at) == kNoBlocks
               ? incoming.View(h, table.RunOf(at.layer, table.window(at)))
               : sequence.View(at));
     }
   }
-  sequence.backend().Measure(
-      layer.spec, filled,
-      sequence.reports->ExpectMoments(
-          {.layer = incoming.layer,
-           .start = incoming.position,
-           .end = incoming.end(),
-           .moments = std::vector<kernels::WindowMoments>(filled.size())}));
-}
-
-void Observe(Sequence& sequence, const LayerReport& report) {
-  // Statistics that may hold NaN must not reach the policy.
-  if (!sequence.status().ok()) return;
-  for (const kernels::HeadReport& head : report.heads) {
-    const absl::Status status =
-        CheckMagnitudes(*sequence.layout, report.layer, head.totals.magnitudes);
-    if (status.ok()) continue;
-    sequence.fault = absl::InvalidArgumentError(absl::StrCat(
-        status.message(),
-        " (a device finds this after it has stored them, so reset the cache)"));
-    return;
-  }
-  ObserveAttention(sequence, report);
-  ObserveMoments(sequence, report);
+  Filled filled = {incoming.layer, incoming.position, incoming.end(),
+                   std::vector<kernels::WindowMoments>(views.size())};
+  if (sequence.device != nullptr)
+    return sequence.device->statistics.Measure(std::move(filled), views);
+  sequence.backend().Measure(layer.spec, views, filled.moments);
+  ObserveMoments(sequence, filled);
 }
 
 void ObserveArrived(Sequence& sequence) {
-  while (const auto report = sequence.reports->Take()) {
-    Observe(sequence, *report);
-  }
+  if (sequence.device != nullptr) sequence.device->statistics.TakeArrived();
 }
 
 absl::Status ObserveAll(Sequence& sequence) {
-  sequence.reports->Await();
-  ObserveArrived(sequence);
+  if (sequence.device != nullptr) sequence.device->statistics.TakeAll();
   return sequence.status();
 }
 
 void ForgetQueries(Sequence& sequence, int64_t tokens) {
   WindowIndex& index = sequence.exact.index();
   if (tokens < sequence.table.Sealed()) {
+    sequence.table.NoteAllChanged();
     for (const WindowId& id : index.List({0, INT32_MAX}))
       index.Find(id)->wanted_until = 0;
   }

@@ -4,9 +4,10 @@
 #include <vector>
 
 #include "base/status_macros.h"
-#include "cachemgr/internal/backing/device_recall.h"
 #include "cachemgr/internal/budget.h"
 #include "cachemgr/internal/checks.h"
+#include "cachemgr/internal/device/attention.h"
+#include "cachemgr/internal/host_attention.h"
 #include "cachemgr/internal/mover.h"
 #include "cachemgr/internal/room.h"
 #include "cachemgr/internal/routing.h"
@@ -23,10 +24,7 @@ namespace {
 struct BatchPlan {
   SeparateOutputs outputs;
   PoolState::Scratch staging;
-  PoolState::Scratch recalled;
   std::vector<StepPlan> steps;
-  std::vector<kernels::HeadJob> jobs;
-  std::vector<kernels::Transcoding> appends;
 };
 
 absl::Status AddStep(Sequence& sequence, int layer, AttendRequest request,
@@ -35,11 +33,6 @@ absl::Status AddStep(Sequence& sequence, int layer, AttendRequest request,
       plan.staging.get_deleter().bytes < bytes) {
     KVTIDE_ASSIGN_OR_RETURN(plan.staging, sequence.pool.BorrowScratch(bytes));
   }
-  if (plan.recalled == nullptr && sequence.exact.store() != nullptr &&
-      !sequence.backend().recalls()) {
-    KVTIDE_ASSIGN_OR_RETURN(plan.recalled,
-                            sequence.pool.BorrowScratch(kRecallBytes));
-  }
   KVTIDE_ASSIGN_OR_RETURN(request.output,
                           plan.outputs.Separate(request.output));
   absl::StatusOr<StepPlan> step = PlanStep(sequence, layer, request);
@@ -47,13 +40,12 @@ absl::Status AddStep(Sequence& sequence, int layer, AttendRequest request,
     plan.outputs.Forget(request.output);
     return step.status();
   }
-  plan.jobs.insert(plan.jobs.end(), step->jobs.begin(), step->jobs.end());
-  AddAppends(sequence, step->incoming, plan.appends);
   plan.steps.push_back(*std::move(step));
   return absl::OkStatus();
 }
 
 void Plan(int layer, std::span<StepEntry> batch, BatchPlan& plan) {
+  plan.steps.reserve(batch.size());
   for (auto& [sequence, request, status] : batch) {
     if (status.ok()) status = sequence->status();
     if (status.ok()) status = CheckShapes(*sequence->layout, layer, request);
@@ -66,18 +58,10 @@ void Plan(int layer, std::span<StepEntry> batch, BatchPlan& plan) {
   }
 }
 
-void FinishRecall(StepPlan& step, std::byte* scratch) {
-  if (!step.sequence->backend().recalls()) return RecallOnDevice(step, scratch);
-  for (HeadRecaller& recaller : step.recallers) recaller.Finish();
-  step.sequence->exact.DropLost();
-}
-
 void Observe(const StepPlan& step) {
-  Sequence& sequence = *step.sequence;
-  sequence.table.Grow(step.incoming.layer, step.incoming.end());
-  MeasureFilled(sequence, step.incoming);
-  if (step.report.has_value()) Observe(sequence, *step.report);
-  ObserveArrived(sequence);
+  MeasureFilled(*step.sequence, step.incoming);
+  ObserveReports(*step.sequence, step.incoming, step.reports);
+  ObserveArrived(*step.sequence);
 }
 
 void MakeRoom(const StepPlan& step, std::byte* staging) {
@@ -98,14 +82,20 @@ void RunStep(PoolState& pool, int layer, std::span<StepEntry> batch) {
   BatchPlan plan = {SeparateOutputs(pool.backend())};
   Plan(layer, batch, plan);
 
-  pool.backend().Attend(plan.jobs);
-  for (StepPlan& step : plan.steps) FinishRecall(step, plan.recalled.get());
-  pool.backend().Transcode(plan.appends);
+  if (kernels::DeviceAttention* device = pool.backend().on_device()) {
+    AttendOnDevice(*device, plan.steps);
+  } else {
+    AttendOnHost(pool.backend(), plan.steps);
+  }
 
   for (const StepPlan& step : plan.steps) {
+    const Incoming& incoming = step.incoming;
+    const bool begins =
+        step.sequence->table.Grow(incoming.layer, incoming.end());
     Observe(step);
     MakeRoom(step, plan.staging.get());
-    StoreNewWindows(*step.sequence, step.incoming, plan.staging.get());
+    StoreNewSinks(*step.sequence, incoming);
+    if (begins) StoreNewWindows(*step.sequence, incoming, plan.staging.get());
     ReleaseRoom(*step.sequence);
   }
 

@@ -1,6 +1,6 @@
 #include "cachemgr/internal/storing.h"
 
-#include <algorithm>
+#include <vector>
 
 #include "cachemgr/internal/backing/transfers.h"
 #include "cachemgr/internal/mover.h"
@@ -9,41 +9,27 @@
 namespace kvtide::internal {
 
 using eviction::Move;
-using kernels::WindowView;
 
-void AddAppends(Sequence& sequence, const Incoming& incoming,
-                std::vector<kernels::Transcoding>& appends) {
-  const LayerLayout& layer = sequence.layout->layers[incoming.layer];
-  const eviction::Geometry& geometry = sequence.layout->geometry;
+void StoreNewSinks(Sequence& sequence, const Incoming& incoming) {
+  const Layout& layout = *sequence.layout;
+  if (incoming.position >= layout.geometry.sink_tokens) return;
+  const LayerLayout& layer = layout.layers[incoming.layer];
   PageTable& table = sequence.table;
-  const int sink_pages = incoming.position < geometry.sink_tokens
-                             ? sequence.layout->sink_pages()
-                             : 0;
-  const int32_t open = geometry.FullWindows(incoming.position);
-  if (appends.empty()) appends.reserve(kRoles.size() * layer.kv_heads);
+  std::vector<kernels::Transcoding> transcodings;
   for (int h = 0; h < layer.kv_heads; ++h) {
-    const auto append = [&](const WindowView& page, int64_t end) {
-      const int64_t first = std::max(page.position, incoming.position);
-      const auto tokens =
-          static_cast<int>(std::min(end, incoming.end()) - first);
-      if (tokens <= 0) return;
-      AddTranscodings(layer, incoming.View(h, {first, tokens}), page, appends);
-    };
     const HeadTable& head = table.head(incoming.layer, h);
-    for (int page = 0; page < sink_pages; ++page) {
+    for (int page = 0; page < layout.sink_pages(); ++page) {
       if (page == std::ssize(head.sinks)) {
         table.AddSinks(incoming.layer, h, Allocate(sequence, layer.sinks));
       }
-      append(
-          sequence.View(layer, layer.sinks, head.sinks[page],
-                        table.SinkRun(incoming.layer, page)),
-          std::min((page + 1) * geometry.window_tokens, geometry.sink_tokens));
-    }
-    if (const auto slot = head.Find(open)) {
-      append(sequence.View({incoming.layer, h, *slot}),
-             geometry.Start(open + 1));
+      const TokenRun run = table.SinkRun(incoming.layer, page);
+      if (run.position < incoming.position || run.tokens == 0) continue;
+      AddTranscodings(layer, incoming.View(h, run),
+                      sequence.View(layer, layer.sinks, head.sinks[page], run),
+                      transcodings);
     }
   }
+  sequence.backend().Transcode(transcodings);
 }
 
 void StoreNewWindows(Sequence& sequence, const Incoming& incoming,

@@ -4,18 +4,14 @@
 #define KVTIDE_CACHEMGR_INTERNAL_STORING_H_
 
 #include <cstddef>
-#include <vector>
 
 #include "cachemgr/internal/head_windows.h"
 #include "cachemgr/internal/sequence.h"
-#include "kernels/backend.h"
 
 namespace kvtide::internal {
 
-// Before the table grows: adds the moves for the tokens that fall among the
-// sinks, or in the window being filled. They overwrite no token that is there.
-void AddAppends(Sequence& sequence, const Incoming& incoming,
-                std::vector<kernels::Transcoding>& appends);
+// Stores the pages of sinks that the step begins.
+void StoreNewSinks(Sequence& sequence, const Incoming& incoming);
 
 // After routing: stores the step's new windows, each straight on its rung.
 // `staging` has Limits::staging_bytes.

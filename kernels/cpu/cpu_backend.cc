@@ -9,7 +9,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <deque>
 #include <numeric>
 #include <span>
 #include <system_error>
@@ -61,36 +60,6 @@ float MeanSquare(const Isa& isa, const Page& page, const PageShape& shape,
          (tokens * static_cast<float>(shape.dim));
 }
 
-// Every report is whole as soon as its work has been given.
-class PromptReports final : public ReportQueue {
- public:
-  void Expect(int layer, int64_t /*arrangement*/,
-              std::span<HeadJob> heads) override {
-    const HeadJob& job = heads.front();
-    reports_.push_back({layer, job.position, job.position + job.queries.tokens,
-                        std::vector<HeadReport>(heads.size())});
-    for (size_t h = 0; h < heads.size(); ++h) {
-      heads[h].report = &reports_.back().heads[h];
-    }
-  }
-
-  std::span<WindowMoments> ExpectMoments(LayerReport blank) override {
-    return reports_.emplace_back(std::move(blank)).moments;
-  }
-
-  std::optional<LayerReport> Take() override {
-    if (reports_.empty()) return std::nullopt;
-    LayerReport oldest = std::move(reports_.front());
-    reports_.pop_front();
-    return oldest;
-  }
-
-  void Await() override {}
-
- private:
-  std::deque<LayerReport> reports_;
-};
-
 }  // namespace
 
 absl::StatusOr<std::byte*> CpuBackend::Allocate(int64_t bytes) {
@@ -141,10 +110,6 @@ std::optional<float> CpuBackend::Magnitude(const Tokens& rows) {
     }
   }
   return std::bit_cast<float>(*std::max_element(largest, largest + width));
-}
-
-std::unique_ptr<ReportQueue> CpuBackend::NewReportQueue() {
-  return std::make_unique<PromptReports>();
 }
 
 void CpuBackend::Attend(std::span<const HeadJob> jobs) {

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -22,7 +21,7 @@
 namespace kvtide::kernels {
 
 // Pages in host memory. Every call has finished when it returns.
-class CpuBackend : public Backend {
+class CpuBackend : public Backend, public HostAttention {
  public:
   CpuBackend(const Isa& isa, int threads, Lender lender = nullptr)
       : isa_(isa), threads_(threads, std::move(lender)) {}
@@ -34,8 +33,7 @@ class CpuBackend : public Backend {
                               Format /*format*/) const override {
     return absl::OkStatus();
   }
-  bool recalls() const override { return true; }
-  void UseStream(Stream /*stream*/) override {}
+  HostAttention* on_host() override { return this; }
 
   // It costs nothing until it is written.
   absl::StatusOr<std::byte*> Allocate(int64_t bytes) override;
@@ -51,14 +49,11 @@ class CpuBackend : public Backend {
   void Download(std::span<std::byte> to, const std::byte* from) override;
 
   std::optional<float> Magnitude(const Tokens& rows) override;
-  std::unique_ptr<ReportQueue> NewReportQueue() override;
   void Attend(std::span<const HeadJob> jobs) override;
   void Measure(const AttentionSpec& spec, std::span<const WindowView> windows,
                std::span<WindowMoments> results) override;
   void Transcode(std::span<const Transcoding> moves) override;
   void Copy(std::span<const BlockCopy> copies) override;
-
-  void Synchronize() override {}
 
   int64_t scratch_bytes() const override { return scratch_bytes_; }
 

@@ -2,140 +2,290 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <span>
 #include <vector>
-
-#include "kernels/cuda/device_table.h"
 
 namespace kvtide::kernels::cuda {
 namespace {
 
-constexpr int64_t kMostBlocks = 2048;
-static_assert(kMostBlocks * (sizeof(QueryBlock) + sizeof(JobPart)) <
-              LaunchData::kBytes / 4);
+constexpr int64_t kMostParts = LaunchData::kBytes / 8 / sizeof(Part);
 
-// One sequence of 32,768 tokens and 8 KV heads decodes in 512 thread blocks,
-// which is a few for each multiprocessor. A chunk has its rows to fill them.
-constexpr int kDecodeSpanWindows = 16;
+// With no more rows than this, warps do better to share out the windows.
+constexpr int kMostDecodeRows = 2 * kTileRows;
+// One sequence of 32,768 tokens and 8 KV heads at a tenth of its size then
+// decodes in about two thread blocks for each multiprocessor.
+constexpr int kDecodeSpanWindows = 24;
 constexpr int kMostDecodeSpans = 128;
-constexpr int kChunkSpanWindows = 64;
-constexpr int kMostChunkSpans = 16;
+// A prompt has its rows to fill the chip, and a span costs as much scratch as
+// 64 windows do.
+constexpr int kFewestPromptSpanWindows = 16;
+constexpr int kPromptBlocksForEachMultiprocessor = 2;
 
-// With fewer rows than this, the decode kernel is given each token apart.
-constexpr int kFewestChunkRows = 8;
-
-}  // namespace
-
-QueryBlock AttentionWave::BlockAt(const HeadJob& job,
-                                  int64_t first_token) const {
-  const int group = job.queries.heads;
-  const int64_t row_bytes = job.windows->size() * sizeof(WindowSums) +
-                            kMostChunkSpans * (dim_ + 4) * sizeof(float);
-  int64_t tokens = std::min(job.TokensInPage(first_token),
-                            kScratchBytes / (row_bytes * group));
-  if (tokens * group < kFewestChunkRows) tokens = 1;
-  const auto [first_window, windows] = job.Visible(first_token, tokens);
-  return {.first_token = first_token,
-          .tokens = static_cast<int>(tokens),
-          .rows = static_cast<int>(tokens) * group,
-          .first_window = first_window,
-          .windows = windows,
-          .spans = tokens == 1 ? std::min(kMostDecodeSpans,
-                                          CeilDiv(windows, kDecodeSpanWindows))
-                               : std::min(kMostChunkSpans,
-                                          CeilDiv(windows, kChunkSpanWindows))};
+bool IsDecoding(const LayerJob& job) {
+  return job.queries.tokens * job.queries.heads <=
+         kMostDecodeRows * job.fresh.keys.heads;
 }
 
-int64_t AttentionWave::PlaceScratch(QueryBlock& block, int64_t start) const {
-  const auto place = [&]<typename T>(T*& array, int64_t count_for_each_row) {
-    // An array past the end is only being measured.
-    array = reinterpret_cast<T*>(scratch_.data() +
-                                 std::min(start, scratch_.bytes()));
-    start += RoundUp<int64_t>(block.rows * count_for_each_row * sizeof(T), 16);
+bool Is16Bit(const LayerJob& job) {
+  const DType dtype = job.queries.dtype;
+  const auto suits = [&](const Tokens& rows) {
+    return rows.dtype == dtype &&
+           (reinterpret_cast<intptr_t>(rows.data) | 2 * rows.token_stride |
+            2 * rows.head_stride) %
+                   16 ==
+               0;
   };
-  place(block.outputs, int64_t{block.spans} * dim_);
-  place(block.span_sums, block.spans);
-  place(block.row_sums, 1);
-  place(block.window_sums, block.windows);
-  return start;
+  return dtype != DType::kF32 && job.plain_format == HotFormat(dtype) &&
+         suits(job.fresh.keys) && suits(job.fresh.values);
 }
 
-bool AttentionWave::Fits(int64_t scratch_bytes, int64_t blocks) const {
-  return scratch_used_ + scratch_bytes <= kScratchBytes &&
-         std::ssize(blocks_) + blocks <= kMostBlocks;
+int ExactPageBytes(const Part& part) {
+  return part.spec.window_tokens * (part.spec.key_dim + part.spec.value_dim) *
+         ElementBytes(HotDType(part.exact_format));
 }
 
-const Job* AttentionWave::Describe(const HeadJob& job) {
-  const auto& head = static_cast<const DeviceHead&>(*job.report);
-  std::vector<WindowView> passing(job.windows->size() - head.lasting);
-  job.windows->View(head.lasting, passing);
-  Job described = {
-      .spec = *job.spec,
-      .rope = data_.Add(job.spec->rope),
+int64_t PickCount(const Part& part) {
+  return int64_t{part.fresh.keys.heads} * part.blocks() * part.most_picks;
+}
+
+// Without its tokens, its scratch, and what goes with a launch.
+Part Describe(const LayerJob& job) {
+  const AttentionSpec& spec = *job.spec;
+  const auto windows = [&](int64_t tokens) {
+    return CeilDiv<int64_t>(std::max<int64_t>(0, tokens - spec.sink_tokens),
+                            spec.window_tokens);
+  };
+  Part part = {
+      .spec = spec,
       .queries = job.queries,
       .fresh = job.fresh,
       .output = job.output,
-      .sink_logits = data_.Add(job.sink_logits),
-      .position = job.position,
-      .lasting = head.lasting,
-      .lasting_windows = head.device_windows,
-      .other_windows = data_.Add(std::span<const WindowView>(passing)),
-      .masses = head.device_masses,
-      .totals = head.device_totals};
-  described.spec.rope = nullptr;
-  return data_.Add(std::span<const Job>(&described, 1));
+      .group = job.queries.heads / job.fresh.keys.heads,
+      .position = static_cast<int>(job.position),
+      .opened = static_cast<int>(windows(job.position + job.queries.tokens) -
+                                 windows(job.position)),
+      .slots = std::ranges::max(job.tables, {}, &TableRef::entries).entries + 1,
+      .is_16_bit = Is16Bit(job),
+      .exact_format = job.recall.format,
+      .most_picks = job.recall.most_windows,
+      .most_demand = job.recall.most_demand};
+  part.spec.rope = nullptr;
+  return part;
 }
 
-void AttentionWave::Add(const HeadJob& job) {
-  std::vector<QueryBlock> blocks;
-  int64_t bytes = 0;
-  for (int64_t token = 0; token < job.queries.tokens;
-       token += blocks.back().tokens) {
-    bytes = PlaceScratch(blocks.emplace_back(BlockAt(job, token)), bytes);
+// The thread blocks that a kernel needs for each head of a part.
+int BlocksAcross(Kernel kernel, const Part& part) {
+  if (kernel == Kernel::kPick) return part.blocks();
+  if (kernel == Kernel::kMerge) return CeilDiv(part.rows(), kWarps);
+  if (kernel == Kernel::kTally)
+    return 1 + CeilDiv(part.slots - 1, kThreads / part.team());
+  int spans = 0;
+  for (int kind = 0; kind < kKinds; ++kind) {
+    if (part.KernelOf(kind) == kernel)
+      spans += part.first_span[kind + 1] - part.first_span[kind];
   }
-  if (!Fits(bytes, std::ssize(blocks)) || data_.crowded()) Launch();
-  const Job* described = nullptr;
-  for (QueryBlock& block : blocks) {
-    const int64_t needed = PlaceScratch(block, 0);
-    if (!Fits(needed, 1)) {
-      Launch();
-      scratch_.Grow(needed);
-      described = nullptr;
+  return spans * Bands(part.spec.value_dim) *
+         (kernel == Kernel::kPrompt ? part.blocks()
+                                    : CeilDiv(part.rows(), kTileRows));
+}
+
+// Parts, on the host and on the device.
+struct Launcher {
+  void Launch(Kernel kernel) const {
+    Grid grid = {0, 0, static_cast<int>(parts.size())};
+    for (const Part& part : parts) {
+      grid.x = std::max(grid.x, BlocksAcross(kernel, part));
+      grid.y = std::max(grid.y, part.fresh.keys.heads);
     }
-    if (!queue_.status().ok()) return;
-    if (described == nullptr) described = Describe(job);
-    block.job = described;
-    scratch_used_ = PlaceScratch(block, scratch_used_);
-    blocks_.push_back(block);
+    if (grid.x > 0) queue.Launch({kernel, parts[0].spec.key_dim, grid, items});
+  }
+
+  void AttendSpans() const {
+    for (const Kernel kernel :
+         {Kernel::kDecode, Kernel::kPrompt, Kernel::kGeneral}) {
+      Launch(kernel);
+    }
+  }
+
+  WorkQueue& queue;
+  std::span<const Part> parts;
+  const Part* items;
+};
+
+}  // namespace
+
+void AttentionWave::Attend(std::span<const LayerJob> jobs,
+                           std::unique_lock<std::mutex>& lock) {
+  // A grid fits its largest part, so parts that are unlike go apart.
+  for (const int dim : kHeadDims) {
+    for (const bool decoding : {true, false}) {
+      for (const LayerJob& job : jobs) {
+        if (job.spec->key_dim == dim && IsDecoding(job) == decoding)
+          Add(job, lock);
+      }
+      Launch();
+    }
   }
 }
 
-void AttentionWave::Launch() {
-  if (blocks_.empty()) return;
-  const QueryBlock* items = data_.Add(std::span<const QueryBlock>(blocks_));
-  const auto count = static_cast<int>(blocks_.size());
-  KernelLaunch decode = {Kernel::kDecode, dim_, {0, 0, count}, items};
-  KernelLaunch chunk = {Kernel::kChunk, dim_, {0, 0, count}, items};
-  std::vector<JobPart> parts;
-  for (int b = 0; b < count; ++b) {
-    const QueryBlock& block = blocks_[b];
-    const bool single = block.tokens == 1;
-    Grid& grid = (single ? decode : chunk).grid;
-    grid.x = std::max(grid.x,
-                      CeilDiv(block.rows, single ? kDecodeRows : kChunkRows));
-    grid.y = std::max(grid.y, block.spans);
-    if (b == 0 || block.job != blocks_[b - 1].job) parts.push_back({items + b});
-    ++parts.back().count;
+void AttentionWave::Add(const LayerJob& job,
+                        std::unique_lock<std::mutex>& lock) {
+  for (Part part = Describe(job); part.first_token < job.queries.tokens;
+       part.first_token += part.tokens) {
+    Cut(job, part);
+    const int64_t bytes = PlaceScratch(job, part, 0);
+    // The parts of one job add to the same sums.
+    if (part.first_token > 0 || job.recall.reader != nullptr ||
+        scratch_used_ + bytes > capacity_bytes_ ||
+        std::ssize(parts_) == kMostParts || data_.crowded()) {
+      Launch();
+    }
+    scratch_.Grow(bytes);
+    if (!queue_.status().ok()) return;
+    if (job.recall.reader != nullptr) {
+      AttendReading(job, part, lock);
+    } else {
+      Place(job, part);
+    }
   }
-  const KernelLaunch merge = {Kernel::kMerge,
-                              dim_,
-                              {static_cast<int>(parts.size())},
-                              data_.Add(std::span<const JobPart>(parts))};
+}
+
+std::byte* AttentionWave::Place(const LayerJob& job, Part part) {
+  std::byte* room = nullptr;
+  scratch_used_ = PlaceScratch(job, part, scratch_used_, &room);
+  part.rope = data_.Add(job.spec->rope);
+  part.sink_logits = data_.Add(job.sink_logits);
+  part.tables = data_.Add(job.tables);
+  parts_.push_back(part);
+  return room;
+}
+
+// Other calls may use the scratch during the reads, so the picks are made
+// twice.
+void AttentionWave::AttendReading(const LayerJob& job, const Part& part,
+                                  std::unique_lock<std::mutex>& lock) {
+  std::vector<Pick> picks(PickCount(part));
+  const auto on_device = [&] {
+    return reinterpret_cast<std::byte*>(parts_.front().picks);
+  };
+  Place(job, part);
+  Launch([&] {
+    queue_.Download(std::as_writable_bytes(std::span(picks)), on_device());
+    queue_.Wait(queue_.Mark());
+    return false;
+  });
+
+  lock.unlock();
+  std::vector<std::byte> pages;
+  std::vector<Pick*> granted;
+  for (int i = 0; i < std::ssize(picks); ++i) {
+    if (picks[i].slot < 0) continue;
+    const auto page = job.recall.reader->Read(
+        i / (part.blocks() * part.most_picks), picks[i].position);
+    if (!page.has_value()) continue;
+    pages.insert(pages.end(), page->begin(), page->end());
+    granted.push_back(&picks[i]);
+  }
+  lock.lock();
+
+  std::byte* const room = Place(job, part);
+  for (int64_t i = 0; i < std::ssize(granted); ++i) {
+    granted[i]->exact = room + i * ExactPageBytes(part);
+  }
+  Launch([&] {
+    queue_.Upload(room, pages);
+    queue_.Upload(on_device(), std::as_bytes(std::span(picks)));
+    return true;
+  });
+}
+
+void AttentionWave::Cut(const LayerJob& job, Part& part) const {
+  const int64_t left = job.queries.tokens - part.first_token;
+  const int64_t block_tokens =
+      std::max(1, PromptRows(part.spec.key_dim) / part.group);
+  const int64_t least_token_bytes =
+      job.queries.heads *
+      (part.slots * sizeof(WindowLogs) + part.spec.value_dim * sizeof(float));
+  // Into equal parts, of whole blocks if they can be.
+  for (int64_t parts = CeilDiv(left * least_token_bytes, capacity_bytes_);;
+       parts += 1 + parts / 4) {
+    int64_t tokens = CeilDiv(left, parts);
+    if (tokens > block_tokens)
+      tokens = std::min(left, RoundUp(tokens, block_tokens));
+    Size(job, static_cast<int>(tokens), part);
+    if (tokens == 1 || PlaceScratch(job, part, 0) <= capacity_bytes_) return;
+  }
+}
+
+void AttentionWave::Size(const LayerJob& job, int tokens, Part& part) const {
+  part.tokens = tokens;
+  const bool decoding = part.rows() <= kMostDecodeRows;
+  part.block_rows = decoding ? kTileRows : PromptRows(part.spec.key_dim);
+  const int64_t entries = std::reduce(job.kinds.begin(), job.kinds.end());
+  for (int kind = 0; kind < kKinds; ++kind) {
+    // Those of the longest table, if it is like the others.
+    const auto windows = static_cast<int>(
+        CeilDiv(int64_t{job.kinds[kind]} * part.slots, entries));
+    int spans = 0;
+    if (windows > 0 && decoding) {
+      // Each thread should have only one slot to look at.
+      spans = std::min(kMostDecodeSpans,
+                       std::max(CeilDiv(windows, kDecodeSpanWindows),
+                                CeilDiv(part.slots, kThreads)));
+    } else if (windows > 0) {
+      spans = std::clamp(kPromptBlocksForEachMultiprocessor *
+                             queue_.device().multiprocessors() /
+                             (part.fresh.keys.heads * part.blocks() *
+                              Bands(part.spec.value_dim)),
+                         1, CeilDiv(windows, kFewestPromptSpanWindows));
+    }
+    part.first_span[kind + 1] = part.first_span[kind] + spans;
+  }
+}
+
+int64_t AttentionWave::PlaceScratch(const LayerJob& job, Part& part,
+                                    int64_t start, std::byte** room) const {
+  const auto place = [&]<typename T>(T*& array, int64_t count) {
+    // An array past the end is only being measured.
+    array = reinterpret_cast<T*>(scratch_.data() +
+                                 std::min(start, scratch_.bytes()));
+    start += RoundUp<int64_t>(count * sizeof(T), 128);
+  };
+  const int64_t heads = part.fresh.keys.heads;
+  const int64_t rows = heads * part.rows();
+  place(part.outputs, rows * part.spans() * part.spec.value_dim);
+  place(part.span_sums, rows * part.spans());
+  place(part.row_sums, rows);
+  place(part.window_logs, rows * part.slots);
+  if (part.most_picks == 0) return start;
+  place(part.urges, heads * part.blocks() * part.slots);
+  place(part.ranks, heads * part.blocks() * part.slots);
+  place(part.picks, PickCount(part));
+  if (job.recall.reader == nullptr) return start;
+  std::byte* unwanted = nullptr;
+  place(room != nullptr ? *room : unwanted,
+        PickCount(part) * ExactPageBytes(part));
+  return start;
+}
+
+void AttentionWave::Launch(absl::FunctionRef<bool()> picked) {
+  if (parts_.empty()) return;
+  std::vector<Part> recalling;
+  for (const Part& part : parts_) {
+    if (part.most_picks > 0) recalling.emplace_back(part).picked = true;
+  }
+  const Launcher all = {queue_, parts_, data_.Add<Part>(parts_)};
+  const Launcher again = {queue_, recalling, data_.Add<Part>(recalling)};
   data_.Send();
-  for (const KernelLaunch& launch : {decode, chunk, merge}) {
-    if (launch.grid.x > 0) queue_.Launch(launch);
+  all.AttendSpans();
+  again.Launch(Kernel::kPick);
+  if (picked()) {
+    again.AttendSpans();
+    all.Launch(Kernel::kMerge);
+    all.Launch(Kernel::kTally);
   }
-  blocks_.clear();
+  parts_.clear();
   scratch_used_ = 0;
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -15,59 +16,40 @@
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "kernels/cuda/attention_wave.h"
-#include "kernels/cuda/late_reports.h"
+#include "kernels/cuda/batch.h"
 #include "kernels/cuda/launch_data.h"
 #include "kernels/cuda/scratch.h"
+#include "kernels/cuda/table_work.h"
 #include "kernels/cuda/work_queue.h"
 #include "kernels/format.h"
 
 namespace kvtide::kernels::cuda {
 namespace {
 
-// Gathers the items of a kernel that gives each a thread block.
-template <typename Item>
-class Batch {
- public:
-  Batch(WorkQueue& queue, LaunchData& data, Kernel kernel, int dim)
-      : queue_(queue), data_(data), kernel_(kernel), dim_(dim) {}
+// A larger chip needs more work at once to fill it.
+int64_t ScratchBytes(const Device& device) {
+  return int64_t{std::bit_floor(static_cast<unsigned>(
+             std::clamp(device.multiprocessors(), 8, 128)))}
+         << 20;
+}
 
-  void Add(const Item& item) {
-    items_.push_back(item);
-    if (items_.size() == kMostItems || data_.crowded()) Launch();
-  }
-
-  void Launch() {
-    if (items_.empty()) return;
-    const Item* items = data_.Add(std::span<const Item>(items_));
-    data_.Send();
-    queue_.Launch({kernel_, dim_, {static_cast<int>(items_.size())}, items});
-    items_.clear();
-  }
-
- private:
-  static constexpr size_t kMostItems = LaunchData::kBytes / 3 / sizeof(Item);
-
-  WorkQueue& queue_;
-  LaunchData& data_;
-  const Kernel kernel_;
-  const int dim_;
-  std::vector<Item> items_;
-};
-
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public DeviceAttention {
  public:
   explicit CudaBackend(std::unique_ptr<Device> device)
       : queue_(std::move(device)) {}
 
   absl::string_view name() const override { return "cuda"; }
   std::string device() const override { return queue_.device().name(); }
-  absl::Status status() const override {
+  absl::Status status() const override { return queue_.status(); }
+  DeviceAttention* on_device() override { return this; }
+
+  absl::Status Enter(Stream stream) override {
     const std::lock_guard lock(mutex_);
-    return queue_.status();
+    return queue_.Enter(stream);
   }
-  void UseStream(Stream stream) override {
+  void Leave(Stream stream) override {
     const std::lock_guard lock(mutex_);
-    queue_.UseStream(stream);
+    queue_.Leave(stream);
   }
 
   absl::Status CheckSupported(const AttentionSpec& spec,
@@ -119,19 +101,17 @@ class CudaBackend final : public Backend {
     return std::nullopt;
   }
 
-  std::unique_ptr<ReportQueue> NewReportQueue() override {
-    return std::make_unique<LateReports>(mutex_, queue_, scratch_bytes_);
-  }
-
-  void Attend(std::span<const HeadJob> jobs) override {
+  void Edit(std::span<const TableEdit> edits) override {
     const std::lock_guard lock(mutex_);
-    for (const int dim : kHeadDims) {
-      AttentionWave wave(queue_, data_, results_, dim);
-      for (const HeadJob& job : jobs) {
-        if (job.spec->key_dim == dim) wave.Add(job);
-      }
-      wave.Launch();
-    }
+    tables_.Edit(edits);
+  }
+  void Attend(std::span<const LayerJob> jobs) override {
+    std::unique_lock lock(mutex_);
+    wave_.Attend(jobs, lock);
+  }
+  void Collect(std::span<const TableRef> tables, Take take) override {
+    const std::lock_guard lock(mutex_);
+    tables_.Collect(tables, take);
   }
 
   void Measure(const AttentionSpec& spec, std::span<const WindowView> windows,
@@ -153,6 +133,7 @@ class CudaBackend final : public Backend {
   }
 
   void Transcode(std::span<const Transcoding> moves) override {
+    if (moves.empty()) return;
     const std::lock_guard lock(mutex_);
     for (const int dim : kHeadDims) {
       Batch<PageMove> batch(queue_, data_, Kernel::kTranscode, dim);
@@ -168,11 +149,19 @@ class CudaBackend final : public Backend {
 
   void Copy(std::span<const BlockCopy> copies) override {
     const std::lock_guard lock(mutex_);
-    Batch<BlockCopy> batch(queue_, data_, Kernel::kCopy, kHeadDims[0]);
+    Batch<BlockCopy> batch(queue_, data_, Kernel::kCopy);
     for (const BlockCopy& copy : copies) batch.Add(copy);
     batch.Launch();
   }
 
+  int64_t Mark() override {
+    const std::lock_guard lock(mutex_);
+    return queue_.Mark();
+  }
+  bool Reached(int64_t mark) override {
+    const std::lock_guard lock(mutex_);
+    return queue_.Reached(mark);
+  }
   void Synchronize() override {
     const std::lock_guard lock(mutex_);
     queue_.Wait(queue_.Mark());
@@ -189,9 +178,11 @@ class CudaBackend final : public Backend {
   mutable std::mutex mutex_;
   WorkQueue queue_;
   int64_t scratch_bytes_ = 0;
-  Scratch results_{queue_, scratch_bytes_, AttentionWave::kScratchBytes};
+  Scratch results_{queue_, scratch_bytes_, ScratchBytes(queue_.device())};
   Scratch launch_memory_{queue_, scratch_bytes_, LaunchData::kBytes};
   LaunchData data_{queue_, launch_memory_.data()};
+  AttentionWave wave_{queue_, data_, results_};
+  TableWork tables_{queue_, data_};
 };
 
 }  // namespace

@@ -18,6 +18,11 @@ namespace kvtide::kernels::cuda {
 
 using Event = void*;
 
+// cudaStreamPerThread, which names another stream in each thread.
+inline bool IsPerThread(Stream stream) {
+  return reinterpret_cast<uintptr_t>(stream.handle) == 2;
+}
+
 enum class Memory : uint8_t { kDevice, kPinned };
 
 // A call that takes a stream only adds work to it.
@@ -26,8 +31,15 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;  // Such as "cuda:0".
+  virtual int multiprocessors() const = 0;
 
-  // Running out is kResourceExhausted, and does the device no harm.
+  // A stream that lasts as long as the device, and waits for no other.
+  virtual Stream own_stream() const = 0;
+  // Whether work on the stream would be recorded in a graph, and not run.
+  virtual absl::StatusOr<bool> IsCapturing(Stream stream) = 0;
+
+  // Kernels can reach both kinds. Running out is kResourceExhausted, and does
+  // the device no harm.
   virtual absl::StatusOr<std::byte*> Allocate(Memory kind, int64_t bytes) = 0;
   // No work may still be using the memory.
   virtual absl::Status Free(Memory kind, std::byte* memory) = 0;

@@ -2,7 +2,7 @@
 
 // clang-format off
 #include "kernels/cuda/device/intrinsics.cuh"
-#include "kernels/cuda/device/table.cuh"
+#include "kernels/cuda/device/kernels.cuh"
 // clang-format on
 
 namespace kvtide::kernels::cuda {

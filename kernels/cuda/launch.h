@@ -1,37 +1,56 @@
 // What the host tells the kernels. All of it is plain data, and every pointer
-// is to device memory.
+// is to memory that the device can reach.
 
 #ifndef KVTIDE_KERNELS_CUDA_LAUNCH_H_
 #define KVTIDE_KERNELS_CUDA_LAUNCH_H_
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/attention.h"
+#include "kernels/device_table.h"
 #include "kernels/page.h"
 #include "kernels/tokens.h"
 
 namespace kvtide::kernels::cuda {
 
-inline constexpr int kHeadDims[] = {64, 128, 256};
+inline constexpr int kHeadDims[] = {64, 96, 128, 256};
 
 inline constexpr int kLanes = 32;
-inline constexpr int kWarps = 4;
-inline constexpr int kThreads = kLanes * kWarps;  // Of every kernel's blocks.
+inline constexpr int kWarps = 4;  // Of every kernel's blocks but the prompt's.
+inline constexpr int kThreads = kLanes * kWarps;
+inline constexpr int kPromptWarps = 8;
 
-// A *row* is one query head of one token. A thread block takes this many.
-inline constexpr int kDecodeRows = 4;
-inline constexpr int kChunkRows = 32;
+// A *row* is one query head of one token. A tensor core takes this many.
+inline constexpr int kTileRows = 16;
+// A thread block takes at most this many of the values' channels, so that its
+// outputs fit its registers. A wider head is attended in several *bands*.
+inline constexpr int kBandChannels = 128;
+constexpr int Bands(int dim) { return CeilDiv(dim, kBandChannels); }
+// The queries of so many tiles for each warp fit its shared memory.
+constexpr int PromptTiles(int dim) { return dim <= 128 ? 2 : 1; }
+constexpr int PromptRows(int dim) {
+  return kPromptWarps * PromptTiles(dim) * kTileRows;
+}
 
 // Each kernel takes an array of items.
 enum class Kernel : uint8_t {
-  kDecode,     // QueryBlock; the grid is (rows, spans, items).
-  kChunk,      // Likewise.
-  kMerge,      // JobPart; from here on, the grid is (items).
+  // These take a Part, which z in the grid chooses; y is the KV head.
+  kDecode,   // x is a span, a band and a block of rows.
+  kPrompt,   // Likewise.
+  kGeneral,  // Likewise.
+  kPick,     // x is a block of rows.
+  kMerge,    // x is kWarps rows.
+  kTally,    // x is some windows.
+  // These have one thread block for each item.
+  kEdit,       // Edit
+  kCollect,    // Collection
   kTranscode,  // PageMove
   kMeasure,    // PageMoment
   kCopy,       // BlockCopy
 };
-inline constexpr int kKernels = 6;
+inline constexpr int kKernels = 11;
 
 struct Grid {
   int x = 1;
@@ -49,6 +68,7 @@ struct KernelLaunch {
 struct KernelCode {
   void (*function)(const void* items);
   int shared_bytes;
+  int threads = kThreads;
 };
 
 // `dim` is one of kHeadDims.
@@ -79,54 +99,111 @@ struct PageMoment {
   float* result = nullptr;
 };
 
-// A HeadJob. Its windows are those of its DeviceTable, and then a few more.
-struct Job {
+// A TableEdit.
+struct Edit {
+  TableRef before;
+  bool is_new = false;
+  int first_segment = 0;
+  int segment_count = 0;
+  int changed_count = 0;
+  int erased_count = 0;  // Among the changed.
+  int added_count = 0;
+  TableEntry* const* segments = nullptr;
+  const TableEntry* changed = nullptr;
+  const TableEntry* added = nullptr;
+};
+
+struct CollectedRoot {
+  HeadTotals totals;
+  std::array<uint32_t, kInputs> magnitudes{};
+};
+
+struct Collection {
+  TableRef table;
+  CollectedRoot* root = nullptr;
+  Drawn* drawn = nullptr;  // [entries]
+};
+
+// The kernels take logits in base 2. A *weight* is 2^(logit - reference).
+
+// What one span gives one row.
+struct SpanSums {
+  float reference;
+  float sum;     // Of weights.
+  float lookup;  // The sum of their squares, over the windows of a look-up.
+};
+
+struct RowSums {
+  float log_total;  // Of 2^logit.
+  float lookup;
+  float energy;  // The squared norm of the query.
+};
+
+// For one row and window: the logs of the sum of 2^logit, and of their norm.
+struct alignas(8) WindowLogs {
+  float sum;
+  float norm;
+};
+
+// A window that a block of rows recalls.
+struct Pick {
+  int slot = -1;  // -1 for none.
+  int32_t position = 0;
+  const std::byte* exact = nullptr;
+};
+
+// Some of the tokens of a LayerJob. The windows of each kind are dealt out to
+// *spans*, which are attended apart and then merged: span s of n has the slots
+// s, s + n, and so on.
+struct Part {
+  constexpr int rows() const { return tokens * group; }  // Token-major.
+  constexpr int blocks() const { return CeilDiv(rows(), block_rows); }
+  constexpr int spans() const { return first_span[kKinds]; }
+  constexpr int first_position() const { return position + first_token; }
+
+  // The kernel that attends the windows of a kind.
+  constexpr Kernel KernelOf(int kind) const {
+    if (kind != kCodedKind && !(kind == kPlainKind && is_16_bit))
+      return Kernel::kGeneral;
+    return block_rows == kTileRows ? Kernel::kDecode : Kernel::kPrompt;
+  }
+  // The threads that tally one window.
+  constexpr int team() const { return block_rows == kTileRows ? 1 : kLanes; }
+
   AttentionSpec spec;  // Without its rope.
   RopeTable rope;
   Tokens queries;
   KeyValues fresh;
   MutableTokens output;
   const float* sink_logits = nullptr;
-  int64_t position = 0;
-  int lasting = 0;
-  const WindowView* lasting_windows = nullptr;
-  const WindowView* other_windows = nullptr;
-  WindowMass* masses = nullptr;
-  HeadTotals* totals = nullptr;
-};
-
-// The sum of a row's weights, each taken as exp(logit - max).
-struct RowSum {
-  float max;
-  float sum;
-};
-
-// Some of a job's tokens, all in one page, and the windows that they can see.
-// Those are cut into spans, which are attended apart and then merged. A single
-// token goes to the decode kernel, and more to the chunk kernel.
-struct QueryBlock {
-  constexpr int SpanStart(int span) const {
-    return static_cast<int>(int64_t{windows} * span / spans);
-  }
-
-  const Job* job = nullptr;
-  int64_t first_token = 0;
+  const TableRef* tables = nullptr;
+  int group = 0;
+  int position = 0;  // The job's.
+  int opened = 0;    // The windows that the job begins.
+  int first_token = 0;
   int tokens = 0;
-  int rows = 0;  // Token-major.
-  int first_window = 0;
-  int windows = 0;
-  int spans = 0;
-  // Scratch.
-  float* outputs = nullptr;           // [spans, rows, dim], not normalised.
-  RowSum* span_sums = nullptr;        // [spans, rows]
-  RowSum* row_sums = nullptr;         // [rows]
-  WindowSums* window_sums = nullptr;  // [rows, windows]
-};
+  int block_rows = 0;
+  // The slots of the longest table, and one for the job's tokens that continue
+  // a window.
+  int slots = 0;
+  std::array<int, kKinds + 1> first_span{};
+  // Whether the queries and all plain pages have one 16-bit type, and their
+  // rows are aligned to 16 bytes.
+  bool is_16_bit = false;
 
-// The blocks of one job that are in this launch.
-struct JobPart {
-  const QueryBlock* blocks = nullptr;
-  int count = 0;
+  Format exact_format = Format::kF16;
+  bool picked = false;  // The picks are made, and are to be attended.
+  int most_picks = 0;
+  int most_demand = 0;
+
+  // Scratch. Each has the KV head as a first axis.
+  float* outputs = nullptr;           // [spans, rows, dim], not normalised.
+  SpanSums* span_sums = nullptr;      // [spans, rows]
+  RowSums* row_sums = nullptr;        // [rows]
+  WindowLogs* window_logs = nullptr;  // [slots, rows]
+  float* urges = nullptr;             // [blocks, slots]
+  uint8_t* ranks = nullptr;           // [blocks, slots], as places in `picks`.
+  Pick* picks = nullptr;              // [blocks, most_picks]
 };
 
 }  // namespace kvtide::kernels::cuda

@@ -29,11 +29,12 @@ class LaunchData {
   // Gives the address that the things will have on the device.
   template <typename T>
   const T* Add(std::span<const T> things) {
+    if (things.empty()) return nullptr;
     contents_.resize(RoundUp<size_t>(contents_.size(), 16));
     const std::byte* address = address_ + contents_.size();
     const std::span<const std::byte> bytes = std::as_bytes(things);
     contents_.insert(contents_.end(), bytes.begin(), bytes.end());
-    return things.empty() ? nullptr : reinterpret_cast<const T*>(address);
+    return reinterpret_cast<const T*>(address);
   }
 
   // Adds each rope only once. It may be null.

@@ -1,6 +1,8 @@
 // Device, on the CUDA runtime.
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -15,16 +17,52 @@
 namespace kvtide::kernels::cuda {
 namespace {
 
+// The runtime can choose a GPU only by making a context on it. So choosing the
+// caller's again, in a thread that has used none, would make one on GPU 0.
+struct Contexts {
+  template <typename Function>
+  static Function* Find(const char* name) {
+    return reinterpret_cast<Function*>(
+        dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name));
+  }
+
+  decltype(cuCtxGetCurrent)* get =
+      Find<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(cuCtxSetCurrent)* set =
+      Find<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
 class RuntimeDevice final : public Device {
  public:
+  // There must be a driver.
   explicit RuntimeDevice(int index) : index_(index) {}
 
   ~RuntimeDevice() override {
+    if (own_stream_ != nullptr) {
+      Call("cudaStreamDestroy", [&] {
+        return cudaStreamDestroy(own_stream_);
+      }).IgnoreError();
+    }
     for (cudaEvent_t event : events_) {
       Call("cudaEventDestroy", [&] {
         return cudaEventDestroy(event);
       }).IgnoreError();
     }
+  }
+
+  absl::Status Start() {
+    KVTIDE_RETURN_IF_ERROR(Call("cudaSetDevice", [&] {
+      const cudaError_t error = cudaSetDevice(index_);
+      contexts_.get(&context_);
+      return error;
+    }));
+    KVTIDE_RETURN_IF_ERROR(Call("cudaDeviceGetAttribute", [&] {
+      return cudaDeviceGetAttribute(&multiprocessors_,
+                                    cudaDevAttrMultiProcessorCount, index_);
+    }));
+    return Call("cudaStreamCreate", [&] {
+      return cudaStreamCreateWithFlags(&own_stream_, cudaStreamNonBlocking);
+    });
   }
 
   // Also shows whether the kernels were built for this GPU.
@@ -43,6 +81,20 @@ class RuntimeDevice final : public Device {
   }
 
   std::string name() const override { return absl::StrCat("cuda:", index_); }
+  int multiprocessors() const override { return multiprocessors_; }
+  Stream own_stream() const override { return {own_stream_}; }
+
+  absl::StatusOr<bool> IsCapturing(Stream stream) override {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    KVTIDE_RETURN_IF_ERROR(Call("cudaStreamIsCapturing", [&] {
+      const cudaError_t error = cudaStreamIsCapturing(Of(stream), &capture);
+      // The default stream would join another that is being captured.
+      if (error != cudaErrorStreamCaptureImplicit) return error;
+      capture = cudaStreamCaptureStatusActive;
+      return cudaSuccess;
+    }));
+    return capture != cudaStreamCaptureStatusNone;
+  }
 
   absl::StatusOr<std::byte*> Allocate(Memory kind, int64_t bytes) override {
     void* memory = nullptr;
@@ -74,7 +126,7 @@ class RuntimeDevice final : public Device {
     return Call("cudaLaunchKernel", [&] {
       return cudaLaunchKernel(reinterpret_cast<const void*>(code.function),
                               dim3(launch.grid.x, launch.grid.y, launch.grid.z),
-                              dim3(kThreads), arguments, code.shared_bytes,
+                              dim3(code.threads), arguments, code.shared_bytes,
                               Of(stream));
     });
   }
@@ -122,11 +174,12 @@ class RuntimeDevice final : public Device {
   // Runs `call` with this GPU current, and then restores the caller's.
   template <typename Function>
   absl::Status Call(absl::string_view what, Function call) const {
-    int before = index_;
-    cudaError_t error = cudaGetDevice(&before);
-    if (error == cudaSuccess && before != index_) error = cudaSetDevice(index_);
-    if (error == cudaSuccess) error = call();
-    if (before != index_) cudaSetDevice(before);
+    CUcontext before = nullptr;
+    contexts_.get(&before);
+    const bool switches = context_ == nullptr || before != context_;
+    if (switches) contexts_.set(context_);
+    const cudaError_t error = call();
+    if (switches) contexts_.set(before);
     if (error == cudaSuccess) return absl::OkStatus();
     const std::string message = absl::StrCat(name(), " failed in ", what, ": ",
                                              cudaGetErrorString(error));
@@ -136,6 +189,10 @@ class RuntimeDevice final : public Device {
   }
 
   const int index_;
+  const Contexts contexts_;
+  CUcontext context_ = nullptr;
+  cudaStream_t own_stream_ = nullptr;
+  int multiprocessors_ = 0;
   std::vector<cudaEvent_t> events_;
 };
 
@@ -161,6 +218,9 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(int index) {
                     " GPUs");
   }
   auto device = std::make_unique<RuntimeDevice>(index);
+  if (const absl::Status started = device->Start(); !started.ok()) {
+    return Unusable(started.message());
+  }
   if (const absl::Status loaded = device->LoadKernels(); !loaded.ok()) {
     return Unusable(loaded.message(), " (kvtide needs sm_80 or later)");
   }

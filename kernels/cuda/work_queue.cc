@@ -33,11 +33,31 @@ bool WorkQueue::Check(const absl::Status& status) {
   // Even running out of memory is for good here, as work has been lost.
   if (status_.ok() && !status.ok()) {
     status_ = absl::InternalError(status.message());
+    failed_ = true;
   }
   return status_.ok();
 }
 
-void WorkQueue::UseStream(Stream stream) {
+absl::Status WorkQueue::Enter(Stream stream) {
+  KVTIDE_RETURN_IF_ERROR(status_);
+  const absl::StatusOr<bool> capturing = device_->IsCapturing(stream);
+  if (!Check(capturing.status())) return status_;
+  if (*capturing) {
+    return absl::FailedPreconditionError(
+        "the stream is being captured into a CUDA graph, but each step of a "
+        "cache differs from the last; leave attention outside the graph");
+  }
+  Leave(stream);
+  return status_;
+}
+
+void WorkQueue::Leave(Stream stream) {
+  SwitchTo(stream);
+  // The next call may come from a thread to which that is another stream.
+  if (IsPerThread(stream)) SwitchTo(device_->own_stream());
+}
+
+void WorkQueue::SwitchTo(Stream stream) {
   if (stream.handle == stream_.handle) return;
   Mark();
   stream_ = stream;

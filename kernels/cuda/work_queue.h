@@ -1,6 +1,7 @@
 #ifndef KVTIDE_KERNELS_CUDA_WORK_QUEUE_H_
 #define KVTIDE_KERNELS_CUDA_WORK_QUEUE_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -32,12 +33,14 @@ class WorkQueue {
   ~WorkQueue();
 
   const Device& device() const { return *device_; }
-  const absl::Status& status() const { return status_; }
+  // This alone is thread-safe.
+  absl::Status status() const { return failed_ ? status_ : absl::OkStatus(); }
   // Keeps `status` if it is the first failure. Tells whether all is still well.
   bool Check(const absl::Status& status);
 
-  // The stream in use must live until the next one is.
-  void UseStream(Stream stream);
+  // See Backend. The stream in use must live until the next one is.
+  absl::Status Enter(Stream stream);
+  void Leave(Stream stream);
 
   // Device memory. Some is kept when it is freed, to be given out again: the
   // device must be idle before any goes back to the driver.
@@ -70,12 +73,15 @@ class WorkQueue {
     std::vector<Delivery> deliveries;
   };
 
+  // Later work goes on `stream`, after all the work so far.
+  void SwitchTo(Stream stream);
   std::byte* TakeFromRing(int64_t bytes);
   void PassMilestone();
   void ReleaseSpares();
 
   const std::unique_ptr<Device> device_;
   absl::Status status_;
+  std::atomic<bool> failed_ = false;  // Once it is set, `status_` stays.
   Stream stream_;
 
   std::byte* ring_ = nullptr;

@@ -35,7 +35,7 @@ TEST(Backing, AStepAttendsAWarmWindowExactly) {
   for (const auto& [backing, chunk, exact] :
        {std::tuple(kMemoryBacking, 1, true),
         {kMemoryBacking, 32, true},
-        {kMemoryBacking, 70, OnCpu()},
+        {kMemoryBacking, 70, true},
         {"", 1, false}}) {
     Cache cache = NewCache(AllCoarse(backing));
     Story story;
@@ -43,7 +43,8 @@ TEST(Backing, AStepAttendsAWarmWindowExactly) {
     const CacheStats before = cache.stats();
     const double error = story.Tell(cache, chunk, chunk, 2);
     EXPECT_TRUE(exact ? error < 1e-3 : error > 0.1) << error;
-    // On the CPU, the queries in each window recall for themselves.
+    // On the CPU, the queries in each window recall for themselves; on a GPU,
+    // each 256 rows.
     const int recalls = !exact ? 0 : OnCpu() ? (8 + chunk + 31) / 32 : 1;
     EXPECT_EQ(cache.stats().recalls - before.recalls, recalls);
     EXPECT_EQ(cache.stats().backing_read_bytes - before.backing_read_bytes,

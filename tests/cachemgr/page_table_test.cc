@@ -36,7 +36,7 @@ TEST_F(PageTableTest, TheChargeIsTheSumOverTheRungs) {
   EXPECT_EQ(WindowBytes(), 4 * BytesOn(kHot));
   table_.SetRung({0, 0, 0, kCold});
   table_.SetRung({0, 0, 1, 3});
-  table_.EraseDeleted(0, 0);
+  table_.Erase(std::vector<eviction::Move>{{0, 0, 0}});
   EXPECT_EQ(WindowBytes(), 2 * BytesOn(kHot) + BytesOn(3));
   EXPECT_EQ(table_.head(0, 0).Find(0), std::nullopt);
   EXPECT_EQ(table_.head(0, 0).Find(2), 1);
@@ -47,7 +47,7 @@ TEST_F(PageTableTest, TheChargeIsTheSumOverTheRungs) {
 TEST_F(PageTableTest, ADeletedWindowReopensWithoutItsFirstTokens) {
   table_.Grow(0, 4 + 32);
   table_.SetRung({0, 0, 0, kCold});
-  table_.EraseDeleted(0, 0);
+  table_.Erase(std::vector<eviction::Move>{{0, 0, 0}});
   table_.Shorten(14);
   table_.Grow(0, 20);
   EXPECT_THAT(table_.RunOf(0, table_.window({0, 0, 0})), FieldsAre(14, 6));
@@ -56,10 +56,23 @@ TEST_F(PageTableTest, ADeletedWindowReopensWithoutItsFirstTokens) {
 TEST_F(PageTableTest, RelocationReachesOnlyTheBlocksThatMoved) {
   table_.Grow(0, 4 + 32);
   table_.SetBlocks({0, 0, 0}, {{10, 20}, {30}});
-  Relocation relocation;
-  relocation.Add(20, 99);
-  table_.Relocate(relocation);
+  table_.Relocate({{20, 99}});
   EXPECT_EQ(table_.blocks({0, 0, 0}), (WindowBlocks{{10, 99}, {30}}));
+}
+
+TEST_F(PageTableTest, AJournalHasOnlyWhatChanged) {
+  table_.Grow(0, 4 + 32 * 3);
+  for (int slot = 0; slot < 3; ++slot) {
+    table_.SetRung({0, 0, slot, 3});
+    table_.SetBlocks({0, 0, slot}, {{Block(10 + slot)}});
+  }
+  table_.journal(0).all = false;
+  table_.Relocate({{11, 99}});
+  table_.Relocate({{99, 5000}});
+  table_.SetRung({0, 0, 2, kCold});
+  EXPECT_THAT(table_.journal(0).changes,
+              ElementsAre(FieldsAre(0, 4 + 32, 3, WindowBlocks{{5000}}),
+                          FieldsAre(0, 4 + 64, kCold, WindowBlocks{{12}})));
 }
 
 TEST(Pins, JoinAndSplit) {

@@ -14,7 +14,7 @@ if(NOT KVTIDE_TESTS OR CMAKE_CROSSCOMPILING)
 endif()
 
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
-add_library(kvtide_emulator STATIC block_runner.cc emulated_device.cc)
+add_library(kvtide_emulator STATIC block_runner.cc emulated_device.cc warp_operations.cc)
 target_link_libraries(kvtide_emulator PRIVATE kvtide_base Boost::context)
 target_compile_options(kvtide_emulator PRIVATE -O2 -fno-strict-aliasing)
 target_link_libraries(kvtide_test_rig PRIVATE kvtide_emulator)

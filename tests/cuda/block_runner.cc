@@ -22,9 +22,9 @@ namespace {
 
 using boost::context::fiber;
 using kernels::cuda::kLanes;
-using kernels::cuda::kThreads;
-using kernels::cuda::kWarps;
 
+constexpr int kMostWarps = kernels::cuda::kPromptWarps;
+constexpr int kMostThreads = kMostWarps * kLanes;
 constexpr size_t kStackBytes = 256 << 10;
 
 std::string Name(Site site) {
@@ -39,16 +39,13 @@ struct Lane {
   fiber scheduler;
   State state = State::kDone;
   Site site = {"", 0};
-  // Two, since a lane may post again before its partner has read.
-  std::array<std::array<float, kMostShuffled>, 2> mail{};
-  int shuffles = 0;
 };
 
 // The fibers never end, which leaves no stale frames for a sanitizer to see.
 class Runner {
  public:
   Runner() {
-    for (int t = 0; t < kThreads; ++t) {
+    for (int t = 0; t < kMostThreads; ++t) {
       // Stacks that all began alike would compete for the same cache lines.
       const auto body = [this, t](fiber&& scheduler) -> fiber {
         [[maybe_unused]] void* volatile offset = __builtin_alloca(t * 320 + 16);
@@ -110,12 +107,10 @@ class Runner {
     if (!known->second) Yield(State::kAtBlock, site);
   }
 
-  const float* Exchange(std::span<const float> values, int mask, Site site) {
-    const int thread = running.thread;
-    const int box = lanes_[thread].shuffles++ % 2;
-    std::copy(values.begin(), values.end(), lanes_[thread].mail[box].begin());
+  void Meet(void* operands, void (*run)(void* const*), Site site) {
+    operands_[running.thread % kLanes] = operands;
+    operation_ = run;
     Yield(State::kAtWarp, site);
-    return lanes_[thread ^ mask].mail[box].data();
   }
 
   void* Access(const void* address, size_t bytes, size_t alignment) {
@@ -169,25 +164,32 @@ class Runner {
     lanes_[thread].self = std::move(lanes_[thread].self).resume();
   }
 
-  void RunBlock() {
-    for (Lane& lane : lanes_) {
-      lane.state = State::kReady;
-      lane.shuffles = 0;
+  void RunWarp(int warp) {
+    // One order serves until the next barrier of the block.
+    const std::array<int, kLanes> order = Order<kLanes>();
+    for (;;) {
+      for (const int lane : order) Resume(warp * kLanes + lane);
+      if (!AllWait(warp * kLanes, kLanes, State::kAtWarp)) return;
+      operation_(operands_.data());
     }
+  }
+
+  void RunBlock() {
+    for (int t = 0; t < code_.threads; ++t) lanes_[t].state = State::kReady;
     do {
-      for (const int warp : Order<kWarps>()) {
-        do {
-          for (const int lane : Order<kLanes>()) Resume(warp * kLanes + lane);
-        } while (AllWait(warp * kLanes, kLanes, State::kAtWarp));
+      for (const int warp : Order<kMostWarps>()) {
+        if (warp * kLanes < code_.threads) RunWarp(warp);
       }
-    } while (AllWait(0, kThreads, State::kAtBlock));
-    for (int t = 0; t < kThreads; ++t) {
+    } while (AllWait(0, code_.threads, State::kAtBlock));
+    for (int t = 0; t < code_.threads; ++t) {
       if (lanes_[t].state != State::kDone) Resume(t);
     }
   }
 
   std::mutex mutex_;
-  std::array<Lane, kThreads> lanes_;
+  std::array<Lane, kMostThreads> lanes_;
+  std::array<void*, kLanes> operands_{};  // Of the warp that is running.
+  void (*operation_)(void* const* lanes) = nullptr;
   kernels::cuda::KernelCode code_ = {};
   const void* items_ = nullptr;
   const Allocations* memory_ = nullptr;
@@ -195,7 +197,7 @@ class Runner {
   absl::Status fault_;
   std::vector<std::pair<Site, bool>> barriers_;  // And whether each is omitted.
   std::mt19937_64 random_;
-  alignas(64) std::array<std::byte, 1024> harmless_{};
+  alignas(64) std::array<std::byte, 8192> harmless_{};
 };
 
 Runner& TheRunner() {
@@ -222,10 +224,9 @@ absl::Status RunKernel(const kernels::cuda::KernelCode& code,
 }
 
 void WaitForBlock(Site site) { TheRunner().Barrier(site); }
-void WaitForWarp(Site site) { TheRunner().Yield(State::kAtWarp, site); }
 
-const float* Exchange(const float* values, int count, int mask, Site site) {
-  return TheRunner().Exchange({values, values + count}, mask, site);
+void WaitForWarp(void* operands, void (*run)(void* const* lanes), Site site) {
+  TheRunner().Meet(operands, run, site);
 }
 
 void* Access(const void* address, size_t bytes, size_t alignment) {

@@ -57,12 +57,24 @@ inline Range& LikelyRange(const void* address) {
   return running.ranges[(reinterpret_cast<uintptr_t>(address) >> 10) % 64];
 }
 
-inline constexpr int kMostShuffled = 64;
-
 void WaitForBlock(Site site);
-void WaitForWarp(Site site);
-// Posts `values`, waits for the warp, and gives those of lane ^ mask.
-const float* Exchange(const float* values, int count, int mask, Site site);
+
+// Waits for the warp, and has `run` called once with every lane's `operands`.
+// After a fault it is not called.
+void WaitForWarp(void* operands, void (*run)(void* const* lanes), Site site);
+
+template <typename Operation>
+Operation Meet(Operation own, Site site) {
+  WaitForWarp(
+      &own,
+      [](void* const* lanes) {
+        Operation::Run({reinterpret_cast<Operation* const*>(lanes),
+                        kernels::cuda::kLanes});
+      },
+      site);
+  return own;
+}
+
 // Gives `address`; or, after a fault, some harmless memory.
 void* Access(const void* address, size_t bytes, size_t alignment);
 

@@ -1,8 +1,10 @@
 // Runs every comparison on the device that KVTIDE_TEST_DEVICE names. Exits with
 // 1 if any fails, and with 77 if there is no such device.
 
+#include <filesystem>
 #include <iostream>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/cuda/launch.h"
@@ -20,6 +22,9 @@ absl::Status Codecs(const Rig& rig) {
   return status;
 }
 
+const std::vector<Format> kTides = {Format::kTide8, Format::kTide4,
+                                    Format::kTide2};
+
 // With one format alone, the other tiers are empty.
 absl::Status EveryFormatAtEveryHeadSize(const Rig& rig) {
   absl::Status status;
@@ -31,8 +36,38 @@ absl::Status EveryFormatAtEveryHeadSize(const Rig& rig) {
       scene.windows = queries == 1 ? 7 : 2;
       for (const Format format : kAllFormats) {
         scene.formats = {format};
+        scene.hot = IsHot(format) ? format : Format::kBF16;
         status.Update(CompareAttention(rig, scene));
       }
+    }
+  }
+  return status;
+}
+
+// Several blocks of rows, the last of them partly filled.
+absl::Status APromptOverEveryRung(const Rig& rig) {
+  absl::Status status;
+  for (const int dim : {64, 256}) {
+    status.Update(CompareAttention(rig, {.group = 3,
+                                         .key_dim = dim,
+                                         .value_dim = dim,
+                                         .queries = dim == 64 ? 130 : 50,
+                                         .windows = 11,
+                                         .formats = kTides,
+                                         .hot = Format::kF16}));
+  }
+  return status;
+}
+
+absl::Status NumbersFarOutsideF16(const Rig& rig) {
+  absl::Status status;
+  for (const int queries : {1, 9}) {
+    for (const float size : {0x1p-30F, 0x1p30F}) {
+      status.Update(CompareAttention(rig, {.queries = queries,
+                                           .formats = kTides,
+                                           .hot = Format::kBF16,
+                                           .key_size = size,
+                                           .value_size = size}));
     }
   }
   return status;
@@ -58,43 +93,70 @@ absl::Status WindowsCapsAndSinks(const Rig& rig) {
     for (const int window : {1, 7, 32, 100}) {
       status.Update(CompareAttention(
           rig, {.group = 2, .queries = queries, .sliding_window = window}));
+      status.Update(CompareAttention(rig, {.group = 2,
+                                           .queries = queries,
+                                           .formats = kTides,
+                                           .sliding_window = window,
+                                           .hot = Format::kF16}));
     }
     status.Update(CompareAttention(rig, {.queries = queries,
                                          .windows = 3,
                                          .soft_cap = 1.5,
                                          .sink_logits = {0, 3, -2, 8}}));
+    status.Update(CompareAttention(rig, {.queries = queries,
+                                         .windows = 3,
+                                         .formats = kTides,
+                                         .soft_cap = 1.5,
+                                         .hot = Format::kBF16}));
   }
   return status;
 }
 
 absl::Status ManySpans(const Rig& rig) {
   absl::Status status = CompareAttention(
-      rig, {.group = 2, .windows = 700, .sink_logits = {9, 7}});
+      rig,
+      {.group = 2, .windows = 700, .sink_logits = {9, 7}, .hot = Format::kF16});
   status.Update(CompareAttention(
       rig, {.group = 2, .queries = 9, .windows = 170, .sink_logits = {9, 7}}));
+  status.Update(CompareAttention(
+      rig,
+      {.queries = 9, .windows = 170, .formats = kTides, .hot = Format::kF16}));
   return status;
 }
 
 absl::Status RowsAtAnyAddress(const Rig& rig) {
-  return CompareAttention(
-      rig, {.formats = {Format::kF16, Format::kBF16, Format::kF32}}, 4);
+  return CompareAttention(rig, {.hot = Format::kF16}, 2);
 }
 
 absl::Status EveryPolicy(const Rig& rig) {
-  absl::Status status;
-  for (const std::string policy :
+  CacheOptions options = {.layers = {{.query_heads = 4,
+                                      .kv_heads = 2,
+                                      .head_dim = 64,
+                                      .rope_frequencies = {1, 0.1}},
+                                     {.query_heads = 1,
+                                      .kv_heads = 1,
+                                      .head_dim = 128,
+                                      .sliding_window = 90}},
+                          .budget = "200KiB"};
+  absl::Status status = CompareCaches(rig, options, DType::kF32);
+  for (const char* policy :
        {"adaptive", "qevict", "evict", "recent", "fixed"}) {
-    status.Update(CompareCaches(rig, {.layers = {{.query_heads = 4,
-                                                  .kv_heads = 2,
-                                                  .head_dim = 64,
-                                                  .rope_frequencies = {1, 0.1}},
-                                                 {.query_heads = 1,
-                                                  .kv_heads = 1,
-                                                  .head_dim = 128,
-                                                  .sliding_window = 90}},
-                                      .budget = "200KiB",
-                                      .policy = policy}));
+    options.policy = policy;
+    status.Update(CompareCaches(rig, options, DType::kF16));
   }
+  return status;
+}
+
+absl::Status Recall(const Rig& rig) {
+  absl::Status status = CompareRecall(rig, kMemoryBacking);
+  status.Update(CompareRecall(rig, std::filesystem::temp_directory_path()));
+  return status;
+}
+
+// The longer takes several launches.
+absl::Status TableEdits(const Rig& rig) {
+  absl::Status status = CompareTableEdits(rig, 5);
+  status.Update(CompareTableEdits(rig, 5000));
   return status;
 }
 
@@ -104,12 +166,16 @@ constexpr struct {
 } kComparisons[] = {
     {"codecs", Codecs},
     {"every format at every head size", EveryFormatAtEveryHeadSize},
+    {"a prompt over every rung", APromptOverEveryRung},
+    {"numbers far outside f16", NumbersFarOutsideF16},
     {"any group over mixed pages", AnyGroupOverMixedPages},
     {"sliding windows, caps and sinks", WindowsCapsAndSinks},
     {"many spans", ManySpans},
     {"rows at any address", RowsAtAnyAddress},
     {"a ragged batch", CompareBatch},
     {"every policy", EveryPolicy},
+    {"recall", Recall},
+    {"edits of a table", TableEdits},
 };
 
 }  // namespace

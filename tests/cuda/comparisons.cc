@@ -80,6 +80,16 @@ Rows AwkwardRows(const PageShape& shape, Random& random) {
   return rows;
 }
 
+// Tensor cores take weights in the type of the values, which is bf16 for coded
+// ones. Coded keys and their queries are rounded to f16; hot ones are exact.
+Tolerances TolerancesOf(const Scene& scene) {
+  if (std::ranges::any_of(scene.formats, kernels::IsTide))
+    return {0x1p-8, 0x1p-9};
+  if (scene.hot == Format::kBF16) return {0x1p-8, kFloatTolerance};
+  return {scene.hot == Format::kF16 ? 0x1p-11 : kFloatTolerance,
+          kFloatTolerance};
+}
+
 }  // namespace
 
 absl::Status CompareMoves(const Rig& rig, int dim) {
@@ -158,9 +168,7 @@ absl::Status CompareAttention(const Rig& rig, const Scene& scene,
   Head::Result result = head.Blank();
   const kernels::HeadJob job = head.Job(result);
   KVTIDE_RETURN_IF_ERROR(rig.Attend({&job, 1}, misalignment));
-  // 53 queries fill two pages, so none of them goes to the decode kernel.
-  return head.Check(
-      result, scene.queries == 53 ? kFloatTolerance : head.RoundedTolerance());
+  return head.CheckDevice(result, TolerancesOf(scene));
 }
 
 absl::Status CompareBatch(const Rig& rig) {
@@ -168,7 +176,8 @@ absl::Status CompareBatch(const Rig& rig) {
       Head({.group = 6, .windows = 50, .formats = kAllFormats}),
       Head({.group = 3, .queries = 22, .windows = 2}),
       Head({.key_dim = 128, .value_dim = 128, .formats = {Format::kTide4}}),
-      Head({.group = 1, .windows = 0})};
+      Head({.group = 1, .windows = 0}),
+      Head({.queries = 70, .formats = {Format::kTide2}, .hot = Format::kF16})};
   std::deque<Head::Result> results;
   std::vector<kernels::HeadJob> jobs;
   for (const Head& head : heads) {
@@ -185,8 +194,9 @@ absl::Status CompareBatch(const Rig& rig) {
   return absl::OkStatus();
 }
 
-absl::Status CompareCaches(const Rig& rig, const CacheOptions& options) {
-  // What rounding queries and weights can add; see Head::RoundedTolerance.
+absl::Status CompareCaches(const Rig& rig, const CacheOptions& options,
+                           DType dtype) {
+  // Beside rounding, a few codes differ; see CompareCodes.
   constexpr double kTolerance = 0.02;
   KVTIDE_ASSIGN_OR_RETURN(const Pool cpu,
                           Pool::Create({.kernels = "reference"}));
@@ -200,6 +210,7 @@ absl::Status CompareCaches(const Rig& rig, const CacheOptions& options) {
   for (const int tokens : steps) {
     for (int l = 0; l < std::ssize(layers); ++l) {
       Call here = Call::Gaussian(layers[l], tokens, random);
+      here.dtype = dtype;
       Call there = here;
       KVTIDE_RETURN_IF_ERROR(here.On(ours, l));
       KVTIDE_RETURN_IF_ERROR(there.On(theirs, l));
@@ -225,6 +236,78 @@ absl::Status CompareCaches(const Rig& rig, const CacheOptions& options) {
       Expect(describe(ours, our_scores) == describe(theirs, their_scores),
              options.policy, " keeps other windows than on the CPU"));
   return Near(options.policy + "'s scores", our_scores, their_scores, 1e-3);
+}
+
+absl::Status CompareRecall(const Rig& rig, const std::string& backing) {
+  constexpr int kWindows = 20;
+  const CacheOptions options = {.layers = {{4, 1, 64, 64}},
+                                .budget = "1MiB",
+                                .policy = "fixed",
+                                .kv_types = "tide2",
+                                .backing = backing};
+  KVTIDE_ASSIGN_OR_RETURN(const Pool cpu,
+                          Pool::Create({.kernels = "reference"}));
+  KVTIDE_ASSIGN_OR_RETURN(Cache ours, Cache::Create(options, rig.pool()));
+  KVTIDE_ASSIGN_OR_RETURN(Cache theirs, Cache::Create(options, cpu));
+  Random random(1);
+  for (const int tokens : {4 + 32 * kWindows, 1, 1, 16}) {
+    Call here = Call::Gaussian(options.layers[0], tokens, random);
+    // Each query head looks at one window, by the channel that marks its keys.
+    for (int t = 0; t < tokens; ++t) {
+      if (tokens > 32 && t >= 4) here.keys.Row(t, 0)[(t - 4) / 32] += 16;
+      for (int h = 0; h < 4; ++h) here.queries.Row(t, h)[3 * h + 1] = 8;
+    }
+    here.dtype = DType::kF16;
+    Call there = here;
+    KVTIDE_RETURN_IF_ERROR(here.On(ours, 0));
+    KVTIDE_RETURN_IF_ERROR(there.On(theirs, 0));
+    KVTIDE_RETURN_IF_ERROR(Near("the output with recall", here.output.data,
+                                there.output.data, 0x1p-10));
+  }
+  const int64_t recalls = ours.stats().recalls;
+  return Expect(recalls == 12 && recalls == theirs.stats().recalls, recalls,
+                " windows were recalled");
+}
+
+absl::Status CompareTableEdits(const Rig& rig, int entries) {
+  using kernels::TableEntry;
+  const int segments = kernels::CeilDiv(entries, kernels::kSegmentEntries);
+  KVTIDE_ASSIGN_OR_RETURN(
+      const Buffer memory,
+      Buffer::Create(rig.pool(), (1 + segments) * kernels::kSegmentBytes));
+  std::vector<TableEntry*> places;
+  for (int s = segments; s > 0; --s) {
+    places.push_back(reinterpret_cast<TableEntry*>(memory.data() +
+                                                   s * kernels::kSegmentBytes));
+  }
+  kernels::TableRef table = {
+      reinterpret_cast<kernels::TableRoot*>(memory.data())};
+  kernels::DeviceAttention& device = *rig.backend().on_device();
+  Random random(1);
+  std::vector<int32_t> listed;
+  for (int32_t round = 0, position = 0; round < 3; ++round) {
+    std::vector<TableEntry> changed;
+    std::erase_if(listed, [&](int32_t at) {
+      const auto tokens = static_cast<uint8_t>(random() % 3);
+      if (tokens < 2) changed.push_back({at, tokens});
+      return tokens == 0;
+    });
+    std::vector<TableEntry> added;
+    for (; std::ssize(listed) < entries; ++position) {
+      added.push_back({position, 1});
+      added.back().drawn.mass =
+          static_cast<float>(listed.emplace_back(position));
+    }
+    const kernels::TableEdit edit = {table,  round == 0, 0,
+                                     places, changed,    added};
+    device.Edit({&edit, 1});
+    table.entries = entries;
+  }
+  bool same = false;
+  device.Collect({&table, 1}, [&](int, const auto&, const auto&, auto drawn) {
+    same = std::ranges::equal(drawn, listed, {}, &kernels::Drawn::mass);
+  });
+  return Expect(same, "a table of ", entries, " entries is not as edited");
 }
 
 }  // namespace kvtide::test

@@ -4,6 +4,8 @@
 #ifndef KVTIDE_TESTS_CUDA_COMPARISONS_H_
 #define KVTIDE_TESTS_CUDA_COMPARISONS_H_
 
+#include <string>
+
 #include "absl/status/status.h"
 #include "tests/support/rig.h"
 #include "tests/support/scene.h"
@@ -20,7 +22,13 @@ absl::Status CompareAttention(const Rig& rig, const Scene& scene,
 absl::Status CompareBatch(const Rig& rig);
 
 // A prompt and then single tokens through Cache, here and on the CPU.
-absl::Status CompareCaches(const Rig& rig, const CacheOptions& options);
+absl::Status CompareCaches(const Rig& rig, const CacheOptions& options,
+                           DType dtype);
+// The same, with queries that recall windows from a backing store.
+absl::Status CompareRecall(const Rig& rig, const std::string& backing);
+
+// Rounds of random edits, which leave a table so long.
+absl::Status CompareTableEdits(const Rig& rig, int entries);
 
 }  // namespace kvtide::test
 

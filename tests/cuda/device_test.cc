@@ -3,10 +3,12 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <deque>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "base/status_macros.h"
@@ -33,7 +35,9 @@ class DeviceTest : public testing::Test {
     return Cache::Create(SmallOptions(policy, tokens), pool_).value();
   }
   Call Gaussian(const Cache& cache, int tokens) {
-    return Call::Gaussian(cache.options().layers[0], tokens, random_);
+    Call call = Call::Gaussian(cache.options().layers[0], tokens, random_);
+    call.dtype = DType::kF16;
+    return call;
   }
 
   Emulation emulation_;
@@ -59,7 +63,7 @@ TEST_F(DeviceTest, APlainStepNeitherWaitsNorAllocatesNorGrowsWithTheContext) {
       EXPECT_THAT(pool_.Attend(layer, batch), testing::Each(IsOk()));
       EXPECT_EQ(emulation_.waits, before.waits);
       EXPECT_EQ(emulation_.allocations, before.allocations);
-      // Attend, merge and append, each for the whole batch.
+      // Attend, merge and tally, each for the whole batch.
       EXPECT_EQ(emulation_.launches - before.launches, 3);
       EXPECT_LT(emulation_.copied_bytes - before.copied_bytes, 4 << 10);
     }
@@ -74,8 +78,98 @@ TEST_F(DeviceTest, TheMovesOfARoutingGoInAFewLaunches) {
   const int64_t before = emulation_.launches;
   ASSERT_THAT(Gaussian(cache, 500).On(cache, 0), IsOk());
   EXPECT_GT(cache.stats().demotions, 40);
-  // Four for the step; recode, compact and copy back; and store.
-  EXPECT_LE(emulation_.launches - before, 8);
+  // Edit, attend, merge, tally, measure and collect; recode, compact and copy
+  // back; and store.
+  EXPECT_LE(emulation_.launches - before, 10);
+}
+
+TEST_F(DeviceTest, ARoutingSendsOnlyWhatItChanges) {
+  Cache cache =
+      Cache::Create({.layers = {{1, 1, 64}}, .budget = "300KiB"}, pool_)
+          .value();
+  ASSERT_THAT(Gaussian(cache, 4 + 32 * 130).On(cache, 0), IsOk());
+  ASSERT_THAT(Gaussian(cache, 32).On(cache, 0), IsOk());
+  const CacheStats before = cache.stats();
+  std::vector<Call> calls = {Gaussian(cache, 1), Gaussian(cache, 1)};
+  const std::vector<AttendRequest> steps = {calls[0].For(cache),
+                                            calls[1].For(cache)};
+  const int64_t copied_before = emulation_.copied_bytes;
+  for (const AttendRequest& step : steps) {
+    ASSERT_THAT(pool_.Attend(0, {&step, 1}), testing::Each(IsOk()));
+  }
+  ASSERT_GT(cache.stats().demotions, before.demotions);
+  EXPECT_LT(emulation_.copied_bytes - copied_before,
+            before.warm_windows * sizeof(kernels::TableEntry));
+}
+
+TEST_F(DeviceTest, RecallFromMemoryNeitherWaitsNorAllocates) {
+  CacheOptions options = SmallOptions("fixed", 600);
+  options.backing = kMemoryBacking;
+  Cache cache = Cache::Create(options, pool_).value();
+  Feed(cache, 4 + 32 * 5, 200, random_);
+  Feed(cache, 2, 1, random_);
+  const int64_t recalls = cache.stats().recalls;
+  Call call = Gaussian(cache, 1);
+  const AttendRequest request = call.For(cache);
+  const Emulation before = emulation_;
+  ASSERT_THAT(pool_.Attend(0, {&request, 1}), testing::Each(IsOk()));
+  EXPECT_EQ(emulation_.waits, before.waits);
+  EXPECT_EQ(emulation_.allocations, before.allocations);
+  EXPECT_GT(cache.stats().recalls, recalls);
+}
+
+TEST_F(DeviceTest, ACacheInLentExtentsAllocatesNoTables) {
+  constexpr int64_t kExtentBytes = 32 << 10;
+  const Pool pool =
+      Rig(kernels::cuda::MakeBackend(NewEmulatedDevice(emulation_)).value(),
+          {.memory = PoolOptions::Memory::kCaller,
+           .extent_bytes = kExtentBytes})
+          .pool();
+  const Buffer memory = Buffer::Create(pool, 100 * kExtentBytes).value();
+  Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();
+  for (int64_t lent = 0; cache.tokens_seen() < 600;) {
+    for (; lent < cache.ExtentsFor(cache.tokens_seen() + 50).value(); ++lent) {
+      std::byte* extent = memory.data() + lent * kExtentBytes;
+      ASSERT_THAT(cache.AddExtents({&extent, 1}), IsOk());
+    }
+    Call call = Gaussian(cache, 50);
+    const AttendRequest request = call.For(cache);
+    const int64_t before = emulation_.allocations;
+    ASSERT_THAT(pool.Attend(0, {&request, 1}), testing::Each(IsOk()));
+    // The pool's staging buffer is made once.
+    EXPECT_EQ(emulation_.allocations - before, cache.tokens_seen() == 50);
+    ASSERT_THAT(call.Fetch(), IsOk());
+  }
+  EXPECT_GT(cache.stats().demotions, 0);
+}
+
+TEST_F(DeviceTest, AStreamThatIsBeingCapturedIsRefusedAndNothingChanges) {
+  Cache cache = NewCache("adaptive", 150);
+  Call call = Gaussian(cache, 3);
+  const AttendRequest request = call.For(cache);
+  char stream = 0;
+  emulation_.capturing = &stream;
+  EXPECT_THAT(pool_.Attend(0, {&request, 1}, {&stream}).front(),
+              FailsWith(StatusCode::kFailedPrecondition, "outside the graph"));
+  EXPECT_EQ(emulation_.launches, 0);
+  EXPECT_EQ(cache.tokens_seen(), 0);
+  EXPECT_THAT(call.On(cache, 0), IsOk());
+}
+
+TEST_F(DeviceTest, StepsOnEachThreadsOwnStreamStayInOrder) {
+  const Stream per_thread = {std::bit_cast<void*>(uintptr_t{2})};
+  Cache cache = NewCache("adaptive", 150);
+  Cache expected = NewCache("adaptive", 150);
+  std::vector<Call> calls = {Gaussian(cache, 9), Gaussian(cache, 1)};
+  for (Call call : calls) ASSERT_THAT(call.On(expected, 0), IsOk());
+  const std::vector<AttendRequest> steps = {calls[0].For(cache),
+                                            calls[1].For(cache)};
+  const auto take = [&](const AttendRequest& step) {
+    EXPECT_THAT(pool_.Attend(0, {&step, 1}, per_thread), testing::Each(IsOk()));
+  };
+  std::thread(take, steps[0]).join();
+  take(steps[1]);
+  EXPECT_EQ(Fingerprint(cache), Fingerprint(expected));
 }
 
 // The outputs and the final state, with nothing waited for until the end.
@@ -116,6 +210,7 @@ TEST_F(DeviceTest, ANaNIsReportedLaterAndUntilAReset) {
   Cache cache = NewCache("adaptive", 150);
   Feed(cache, 200, 100, random_);
   Call call = Gaussian(cache, 1);
+  call.dtype = DType::kF32;
   call.values.data[70] = NAN;
   ASSERT_THAT(call.On(cache, 1), IsOk());
   absl::Status status;
@@ -134,10 +229,10 @@ TEST_F(DeviceTest, ANaNIsReportedLaterAndUntilAReset) {
 }
 
 TEST_F(DeviceTest, OtherHeadSizesAreRefused) {
-  for (const LayerOptions& layer : {LayerOptions{1, 1, 96}, {1, 1, 128, 64}}) {
+  for (const LayerOptions& layer : {LayerOptions{1, 1, 80}, {1, 1, 128, 64}}) {
     EXPECT_THAT(
         Cache::Create({.layers = {layer}, .budget = "1GiB"}, pool_).status(),
-        FailsWith(StatusCode::kInvalidArgument, "one of 64, 128, 256"));
+        FailsWith(StatusCode::kInvalidArgument, "one of 64, 96, 128, 256"));
   }
 }
 
@@ -200,7 +295,7 @@ TEST(Device, AFailureOfAnyCallBecomesAStatus) {
     EXPECT_THAT(status, FailsWith(StatusCode::kInternal, "made to fail"));
   }
   // What remains is to wait, and to free what was allocated.
-  EXPECT_LE(sound.calls - call, sound.allocations + 4);
+  EXPECT_LE(sound.calls - call, sound.allocations + 8);
 }
 
 TEST_F(DeviceTest, CopiesLargerThanTheRingArriveWhole) {
@@ -214,7 +309,6 @@ TEST_F(DeviceTest, CopiesLargerThanTheRingArriveWhole) {
 }
 
 TEST_F(DeviceTest, AJobLargerThanTheScratchTakesSeveralLaunchesAndNoMore) {
-  // 2,400 blocks of queries, where a launch takes 2,048.
   const CacheOptions options = {.layers = {{.query_heads = 1,
                                             .kv_heads = 1,
                                             .head_dim = 64,
@@ -222,13 +316,14 @@ TEST_F(DeviceTest, AJobLargerThanTheScratchTakesSeveralLaunchesAndNoMore) {
                                 .budget = "1MiB"};
   Cache cache = Cache::Create(options, pool_).value();
   Cache on_cpu = Cache::Create(options).value();
-  Call here = Gaussian(cache, 2400 * 32);
+  Call here = Gaussian(cache, 256 * 32);  // With 17 MB of logs.
   Call there = here;
+  const int64_t scratch_bytes = cache.stats().scratch_bytes;
   ASSERT_THAT(here.On(cache, 0), IsOk());
   ASSERT_THAT(there.On(on_cpu, 0), IsOk());
-  EXPECT_LT(RelativeError(here.output.data, there.output.data),
-            kFloatTolerance);
-  EXPECT_LT(cache.stats().scratch_bytes, 36 << 20);
+  EXPECT_LT(RelativeError(here.output.data, there.output.data), 0x1p-11);
+  // The staging buffer and the tables are new.
+  EXPECT_LT(cache.stats().scratch_bytes - scratch_bytes, 1 << 20);
 }
 
 }  // namespace

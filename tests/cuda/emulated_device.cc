@@ -1,6 +1,6 @@
 // clang-format off
 #include "tests/cuda/intrinsics.h"
-#include "kernels/cuda/device/table.cuh"
+#include "kernels/cuda/device/kernels.cuh"
 // clang-format on
 
 #include <cstddef>
@@ -13,6 +13,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "base/status_macros.h"
@@ -36,6 +37,13 @@ class EmulatedDevice final : public kernels::cuda::Device {
   }
 
   std::string name() const override { return "cuda:0"; }
+  int multiprocessors() const override { return 8; }
+  Stream own_stream() const override { return {&emulation_}; }
+
+  absl::StatusOr<bool> IsCapturing(Stream stream) override {
+    KVTIDE_RETURN_IF_ERROR(Call());
+    return emulation_.capturing == stream.handle;
+  }
 
   absl::StatusOr<std::byte*> Allocate(Memory kind, int64_t bytes) override {
     KVTIDE_RETURN_IF_ERROR(Call());
@@ -50,7 +58,7 @@ class EmulatedDevice final : public kernels::cuda::Device {
       used_ += bytes;
     }
     const auto start = reinterpret_cast<uintptr_t>(memory);
-    Of(kind)[start] = {start, start + bytes};
+    Of(kind)[start] = reachable_[start] = {start, start + bytes};
     return *owned_.insert(static_cast<std::byte*>(memory)).first;
   }
 
@@ -59,6 +67,7 @@ class EmulatedDevice final : public kernels::cuda::Device {
     const auto node = Of(kind).extract(reinterpret_cast<uintptr_t>(memory));
     if (node.empty()) std::abort();
     if (kind == Memory::kDevice) used_ -= node.mapped().end - node.key();
+    reachable_.erase(node.key());
     owned_.erase(memory);
     std::free(memory);
     return absl::OkStatus();
@@ -89,7 +98,7 @@ class EmulatedDevice final : public kernels::cuda::Device {
     return Enqueue(stream, [launch, this] {
       return RunKernel(emulation_.kernel.value_or(
                            kernels::cuda::LookUp(launch.kernel, launch.dim)),
-                       launch, Of(Memory::kDevice), emulation_);
+                       launch, reachable_, emulation_);
     });
   }
 
@@ -99,7 +108,7 @@ class EmulatedDevice final : public kernels::cuda::Device {
   }
 
   absl::Status Record(Event event, Stream stream) override {
-    Queue& queue = queues_[stream.handle];
+    Queue& queue = QueueOf(stream);
     PointOf(event) = {&queue, queue.done + std::ssize(queue.work)};
     return Call();
   }
@@ -135,6 +144,12 @@ class EmulatedDevice final : public kernels::cuda::Device {
   static Point& PointOf(Event event) { return *static_cast<Point*>(event); }
   Allocations& Of(Memory kind) { return allocations_[kind]; }
 
+  Queue& QueueOf(Stream stream) {
+    return queues_[{stream.handle, kernels::cuda::IsPerThread(stream)
+                                       ? std::this_thread::get_id()
+                                       : std::thread::id()}];
+  }
+
   absl::Status Call() {
     if (emulation_.calls++ == emulation_.failing_call) {
       fault_.Update(absl::InternalError("the emulated GPU was made to fail"));
@@ -144,7 +159,7 @@ class EmulatedDevice final : public kernels::cuda::Device {
 
   absl::Status Enqueue(Stream stream, std::function<absl::Status()> work) {
     KVTIDE_RETURN_IF_ERROR(Call());
-    Queue& queue = queues_[stream.handle];
+    Queue& queue = QueueOf(stream);
     queue.work.push_back(std::move(work));
     return emulation_.eager ? RunTo({&queue, queue.done + 1})
                             : absl::OkStatus();
@@ -162,9 +177,10 @@ class EmulatedDevice final : public kernels::cuda::Device {
   Emulation& emulation_;
   absl::Status fault_;
   std::map<Memory, Allocations> allocations_;
+  Allocations reachable_;  // Of both kinds.
   std::set<std::byte*> owned_;
   int64_t used_ = 0;
-  std::map<void*, Queue> queues_;
+  std::map<std::pair<void*, std::thread::id>, Queue> queues_;
   std::deque<Point> events_;
 };
 

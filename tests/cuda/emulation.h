@@ -4,7 +4,8 @@
 //
 // A fault fails the device, as it would a real one: an access that is outside
 // every allocation or is misaligned, or threads that can never meet at a
-// barrier or a shuffle. New memory and shared memory are filled with NaN.
+// barrier or an instruction of the whole warp. New memory and shared memory are
+// filled with NaN.
 
 #ifndef KVTIDE_TESTS_CUDA_EMULATION_H_
 #define KVTIDE_TESTS_CUDA_EMULATION_H_
@@ -31,6 +32,7 @@ struct Emulation {
   // Faults to bring about.
   std::string omitted_barrier;                      // One of `barriers`.
   std::optional<kernels::cuda::KernelCode> kernel;  // Run in place of any.
+  std::optional<void*> capturing;                   // A stream.
   int64_t failing_call = -1;
   int64_t memory_bytes = INT64_MAX;
 

@@ -3,9 +3,12 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstddef>
+#include <functional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "kernels/cuda/cuda_backend.h"
 #include "tests/cuda/comparisons.h"
@@ -24,20 +27,29 @@ Rig RigOn(Emulation& emulation) {
 
 absl::Status RunEveryKernel(Emulation& emulation) {
   const Rig rig = RigOn(emulation);
-  for (const int queries : {1, 8}) {
-    const Scene scene = {.queries = queries, .formats = kAllFormats};
-    if (absl::Status status = CompareAttention(rig, scene); !status.ok()) {
-      return status;
-    }
+  const std::vector<std::function<absl::Status()>> checks = {
+      [&] { return CompareAttention(rig, {.formats = {Format::kTide4}}); },
+      [&] {
+        return CompareAttention(rig, {.key_dim = 256,
+                                      .value_dim = 256,
+                                      .queries = 9,
+                                      .windows = 1,
+                                      .hot = Format::kF16});
+      },
+      [&] { return CompareTableEdits(rig, 400); },
+      [&] { return CompareMoments(rig, 64); },
+      [&] { return CompareMoves(rig, 64); },
+      [&] { return CompareRecall(rig, kMemoryBacking); }};
+  for (const auto& check : checks) {
+    if (absl::Status status = check(); !status.ok()) return status;
   }
-  absl::Status status = CompareMoments(rig, 64);
-  return status.ok() ? CompareMoves(rig, 64) : status;
+  return absl::OkStatus();
 }
 
 TEST(Emulator, CatchesTheRemovalOfEachBarrierInTheKernels) {
   Emulation whole;
   ASSERT_THAT(RunEveryKernel(whole), IsOk());
-  EXPECT_EQ(whole.barriers.size(), 14);
+  EXPECT_EQ(whole.barriers.size(), 15);
   for (const std::string& barrier : whole.barriers) {
     // A race shows only if its reader happens to run first, which is why the
     // comparisons run in every order.
@@ -49,6 +61,15 @@ TEST(Emulator, CatchesTheRemovalOfEachBarrierInTheKernels) {
                 shows_in(LaneOrder::kForward))
         << barrier;
   }
+}
+
+TEST(Emulator, ConvertsAsPtxDoes) {
+  EXPECT_EQ(cuda::MakePair<DType::kF16>(-NAN, 65520), 0x7c007fffU);
+  EXPECT_EQ(cuda::MakePair<DType::kF16>(65519, -1e9), 0xfc007bffU);
+  EXPECT_EQ(cuda::MakePair<DType::kBF16>(NAN, -INFINITY), 0xff807fffU);
+  EXPECT_EQ(cuda::Truncate(NAN), 0);
+  EXPECT_EQ(cuda::Truncate(1e20F), INT32_MAX);
+  EXPECT_EQ(cuda::Truncate(-2.9F), -2);
 }
 
 class EmulatorFaults : public testing::Test {

@@ -18,19 +18,27 @@ AttendRequest Call::For(Cache& cache) {
                            queries.view(),
                            {keys.view(), values.view()},
                            output.mutable_view()};
+  inputs.clear();
   on_device.clear();
-  if (cache.pool().device() == "cpu") return request;
-  const auto copy = [&](const Rows& rows) {
-    const auto bytes = std::as_bytes(std::span(rows.data));
+  const bool on_cpu = cache.pool().device() == "cpu";
+  const auto copy = [&](std::span<const std::byte> bytes) {
     on_device.push_back(
         Buffer::Create(cache.pool(), std::ssize(bytes)).value());
     on_device.back().Write(bytes);
     return on_device.back().data();
   };
-  request.queries.data = copy(queries);
-  request.fresh.keys.data = copy(keys);
-  request.fresh.values.data = copy(values);
-  request.output.data = copy(output);
+  const auto give = [&](const Rows& rows, Tokens& view) {
+    std::span bytes = std::as_bytes(std::span(rows.data));
+    if (dtype != DType::kF32)
+      bytes = inputs.emplace_back(Narrowed(rows.data, dtype));
+    view.dtype = dtype;
+    view.data = on_cpu ? bytes.data() : copy(bytes);
+  };
+  give(queries, request.queries);
+  give(keys, request.fresh.keys);
+  give(values, request.fresh.values);
+  if (!on_cpu)
+    request.output.data = copy(std::as_bytes(std::span(output.data)));
   return request;
 }
 

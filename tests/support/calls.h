@@ -1,6 +1,7 @@
 #ifndef KVTIDE_TESTS_SUPPORT_CALLS_H_
 #define KVTIDE_TESTS_SUPPORT_CALLS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct Call {
   Rows keys;
   Rows values;
   Rows output;
+  DType dtype = DType::kF32;  // In which a request has the inputs.
+  std::vector<std::vector<std::byte>> inputs;
   std::vector<Buffer> on_device;
 };
 

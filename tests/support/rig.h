@@ -50,7 +50,8 @@ class Rig {
   absl::Status Measure(const kernels::AttentionSpec& spec,
                        const kernels::WindowView& window,
                        kernels::WindowMoments& result) const;
-  // Hot pages are put `misalignment` bytes past an aligned address.
+  // Only on a device. The queries take the type of the newest tokens, and those
+  // are put `misalignment` bytes past an aligned address.
   absl::Status Attend(std::span<const kernels::HeadJob> jobs,
                       int misalignment = 0) const;
 

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/half.h"
+
 namespace kvtide::test {
 
 Rows Rows::Gaussian(int64_t tokens, int heads, int dim, Random& random) {
@@ -11,6 +13,20 @@ Rows Rows::Gaussian(int64_t tokens, int heads, int dim, Random& random) {
   std::normal_distribution<float> normal;
   for (float& value : rows.data) value = normal(random);
   return rows;
+}
+
+std::vector<std::byte> Narrowed(std::span<const float> numbers, DType dtype) {
+  std::vector<std::byte> bytes(numbers.size() * ElementBytes(dtype));
+  for (int64_t i = 0; i < std::ssize(numbers); ++i) {
+    if (dtype == DType::kF32) {
+      kernels::StoreAt(bytes.data(), i, numbers[i]);
+    } else {
+      kernels::StoreAt(bytes.data(), i,
+                       dtype == DType::kF16 ? kernels::ToF16(numbers[i])
+                                            : kernels::ToBF16(numbers[i]));
+    }
+  }
+  return bytes;
 }
 
 double RelativeError(std::span<const float> actual,

@@ -3,6 +3,7 @@
 #ifndef KVTIDE_TESTS_SUPPORT_ROWS_H_
 #define KVTIDE_TESTS_SUPPORT_ROWS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <random>
 #include <span>
@@ -41,6 +42,8 @@ struct Rows {
   int dim;
   std::vector<float> data;
 };
+
+std::vector<std::byte> Narrowed(std::span<const float> numbers, DType dtype);
 
 // |actual - expected| / |expected|; NaN if either has one.
 double RelativeError(std::span<const float> actual,

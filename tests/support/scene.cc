@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/half.h"
 
 namespace kvtide::test {
 namespace {
@@ -60,19 +61,28 @@ Head::Head(const Scene& scene)
             .rope = &rope_},
       queries_(
           Rows::Gaussian(scene.queries, scene.group, scene.key_dim, random_)) {
-  Add(0, 4, Format::kF16, Format::kF16);
+  const auto add_hot = [&](int64_t position, int tokens, Format otherwise) {
+    const Format format = scene.hot.value_or(otherwise);
+    Add(position, tokens, format, format);
+  };
+  for (float& q : queries_.data) {
+    q /= scene.key_size;
+    if (scene.hot == Format::kF16) q = kernels::FromF16(kernels::ToF16(q));
+    if (scene.hot == Format::kBF16) q = kernels::FromBF16(kernels::ToBF16(q));
+  }
+  add_hot(0, 4, Format::kF16);
   for (int w = 0; w < scene.windows; ++w) {
     if (w % 5 == 3) continue;
     const size_t count = scene.formats.size();
     Add(4 + 32 * w, 32, scene.formats[w % count],
         scene.formats[(w + w / count) % count]);
   }
-  Add(4 + 32 * scene.windows, 11, Format::kBF16, Format::kBF16);
+  add_hot(4 + 32 * scene.windows, 11, Format::kBF16);
   position_ = 4 + 32 * scene.windows + 11;
   for (int64_t at = position_, end = position_ + scene.queries; at < end;) {
     const auto tokens =
         static_cast<int>(std::min(end - at, 32 - (at - 4) % 32));
-    Add(at, tokens, Format::kF32, Format::kF32);
+    add_hot(at, tokens, Format::kF32);
     at += tokens;
   }
 }
@@ -82,6 +92,9 @@ void Head::Add(int64_t position, int tokens, Format keys, Format values) {
     const kernels::PageShape shape = spec_.Shape(role, position, tokens);
     Rows rows = Rows::Gaussian(tokens, 1, shape.dim, random_);
     for (int t = 0; t < tokens; ++t) rows.Row(t, 0)[0] += 2;  // A mean to find.
+    for (float& x : rows.data) {
+      x *= role == Role::kKeys ? scene_.key_size : scene_.value_size;
+    }
     pages_.push_back(
         OwnedPage::Encode(ReferenceIsa(), format, shape, rows.data));
     const std::vector<float> floats = pages_.back().Decode(ReferenceIsa());
@@ -163,7 +176,26 @@ double Head::RoundedTolerance() const {
 }
 
 absl::Status Head::Check(const Result& result, double tolerance) const {
-  const Result expected = Expected();
+  return Compare(result, Expected(), {tolerance, tolerance});
+}
+
+absl::Status Head::CheckDevice(const Result& result,
+                               Tolerances tolerances) const {
+  Result expected = Expected();
+  std::vector<WindowMass>& windows = expected.report.windows;
+  for (size_t w = 0; w < windows.size(); ++w) {
+    windows[w].peak = 0;
+    if (list_.views[w].position != position_) continue;
+    windows[w - 1].mass += windows[w].mass;
+    windows[w - 1].far_square += windows[w].far_square;
+    windows[w] = {};
+  }
+  return Compare(result, expected, tolerances);
+}
+
+absl::Status Head::Compare(const Result& result, const Result& expected,
+                           Tolerances tolerances) const {
+  const double tolerance = tolerances.statistics;
   absl::Status status;
   const auto compare = [&](const char* what, auto part, double most) {
     const double error = RelativeError(part(result), part(expected));
@@ -193,7 +225,7 @@ absl::Status Head::Check(const Result& result, double tolerance) const {
     return std::vector{
         static_cast<float>(std::pow(r.report.totals.lookup_fourth, 0.25))};
   };
-  compare("the output", output, tolerance);
+  compare("the output", output, tolerances.output);
   compare("mass", column(&WindowMass::mass), tolerance);
   compare("peak", column(&WindowMass::peak), 2 * tolerance);
   compare("far_square", column(&WindowMass::far_square), 2 * tolerance);

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -35,6 +36,18 @@ struct Scene {
   float soft_cap = 0;
   int64_t sliding_window = 0;
   std::vector<float> sink_logits;
+  // That of the queries, the sinks and the newest tokens; by default, a
+  // mixture.
+  std::optional<Format> hot;
+  // Powers of two that multiply the keys and divide the queries, and that
+  // multiply the values.
+  float key_size = 1;
+  float value_size = 1;
+};
+
+struct Tolerances {
+  double output;
+  double statistics;
 };
 
 class Head {
@@ -59,10 +72,14 @@ class Head {
   // Compares with dense attention in doubles, over the very rows that the pages
   // decode to.
   absl::Status Check(const Result& result, double tolerance) const;
+  // A device tells no peaks, and gives the first part of a window all its mass.
+  absl::Status CheckDevice(const Result& result, Tolerances tolerances) const;
 
  private:
   void Add(int64_t position, int tokens, Format keys, Format values);
   Result Expected() const;
+  absl::Status Compare(const Result& result, const Result& expected,
+                       Tolerances tolerances) const;
   void AddWeights(const std::vector<double>& weights, int64_t position,
                   kernels::HeadReport& report) const;
 

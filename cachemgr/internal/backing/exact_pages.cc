@@ -145,10 +145,10 @@ void ExactPages::ReadAhead(const WindowId& id) const {
   if (const Entry* entry = Find(id)) store_->ReadAhead(*entry->record);
 }
 
-void ExactPages::CountRecall(const WindowId& id) {
-  ++counts_.recalls;
-  counts_.read_bytes += PageBytes(id.layer);
-  ++Place(id)->recalls;
+void ExactPages::CountRecalls(const WindowId& id, int count) {
+  counts_.recalls += count;
+  counts_.read_bytes += int64_t{count} * PageBytes(id.layer);
+  if (Has(id)) Place(id)->recalls += count;
 }
 
 std::optional<std::span<const std::byte>> ExactPages::Read(const WindowId& id) {
@@ -166,13 +166,6 @@ bool ExactPages::Fetch(const WindowId& id, std::byte* memory) {
   counts_.read_bytes += std::ssize(*page);
   backend_->Upload(memory, *page);
   fetching_ = true;
-  return true;
-}
-
-bool ExactPages::Recall(const WindowId& id, std::byte* memory) {
-  if (!Fetch(id, memory)) return false;
-  ++counts_.recalls;
-  ++Place(id)->recalls;
   return true;
 }
 

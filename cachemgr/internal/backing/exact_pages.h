@@ -85,16 +85,15 @@ class ExactPages {
   std::optional<std::span<const std::byte>> Peek(
       const WindowId& id, std::span<std::byte> room) const;
   void ReadAhead(const WindowId& id) const;
-  // Of a page that was peeked at.
-  void CountRecall(const WindowId& id);
+  void CountRecalls(const WindowId& id, int count);
 
   // These fail if the window has no exact page, or it turns out to be lost.
   // What Read gives lasts until the next call.
   std::optional<std::span<const std::byte>> Read(const WindowId& id);
   // Puts it in the back end's memory.
   bool Fetch(const WindowId& id, std::byte* memory);
-  // A Fetch that is counted as a recall.
-  bool Recall(const WindowId& id, std::byte* memory);
+  // Says that a device has work that may read any page where it lies.
+  void NoteDeviceReads() { fetching_ = true; }
 
   void Drop(const WindowId& id);
   // Those of one head's indexed windows that lie in `range`.

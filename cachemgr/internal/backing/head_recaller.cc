@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "cachemgr/internal/statistics.h"
-
 namespace kvtide::internal {
 namespace {
 
@@ -97,7 +95,7 @@ void HeadRecaller::Finish() {
   std::ranges::sort(granted_);  // Threads have added them in any order.
   for (const auto& [position, index, steady_queries] : granted_) {
     const WindowId id = {layer_, head_, index};
-    exact.CountRecall(id);
+    exact.CountRecalls(id, 1);
     WindowIndex::Entry* entry = exact.index().Find(id);
     if (entry != nullptr && steady_queries > 0)
       entry->Want(position, steady_queries);

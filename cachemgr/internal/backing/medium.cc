@@ -26,6 +26,12 @@ class MemoryMedium final : public Medium {
   ~MemoryMedium() override { Clear(); }
 
   bool is_file() const override { return false; }
+  bool in_memory() const override { return true; }
+
+  std::byte* Address(int64_t offset) override {
+    const std::lock_guard lock(mutex_);
+    return chunks_[offset / kMediumChunkBytes] + offset % kMediumChunkBytes;
+  }
 
   absl::Status Write(int64_t offset,
                      std::span<const std::byte> bytes) override {
@@ -53,11 +59,6 @@ class MemoryMedium final : public Medium {
   }
 
  private:
-  std::byte* Address(int64_t offset) {
-    const std::lock_guard lock(mutex_);
-    return chunks_[offset / kMediumChunkBytes] + offset % kMediumChunkBytes;
-  }
-
   kernels::Backend& backend_;
   std::mutex mutex_;
   std::vector<std::byte*> chunks_;

@@ -25,6 +25,9 @@ class Medium {
 
   // If so, Write is called on a thread of its own.
   virtual bool is_file() const = 0;
+  // If so, Address tells where the bytes that were written lie.
+  virtual bool in_memory() const { return false; }
+  virtual std::byte* Address(int64_t /*offset*/) { return nullptr; }
 
   virtual absl::Status Write(int64_t offset,
                              std::span<const std::byte> bytes) = 0;

@@ -77,6 +77,11 @@ class BackingStore {
   void ReadAhead(Record& record);
 
   bool is_file() const { return medium_->is_file(); }
+  bool in_memory() const { return medium_->in_memory(); }
+  // Where a record that is not lost lies, unchecked; null if not in memory.
+  const std::byte* Address(const Record& record) const {
+    return medium_->Address(record.offset_);
+  }
 
   // Whether this is a child of fork(2), and the medium is its parent's file.
   // The store must then be neither used nor destroyed.

@@ -99,7 +99,6 @@ void Restore(Sequence& sequence, const WindowId& id) {
   const LayerLayout& layer = sequence.layout->layers[id.layer];
   const Move at = table.Insert(id);
   table.SetBlocks(at, Allocate(sequence, layer.hot()));
-  ++sequence.arrangement;
   const WindowView view = sequence.View(at);
   const int key_bytes = layer.hot().bytes.keys.codes;
   kernels::Backend& backend = sequence.backend();

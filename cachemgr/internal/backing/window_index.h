@@ -34,7 +34,7 @@ class WindowIndex {
   WindowIndex(const Layout& layout, kernels::Backend& backend);
 
   // If not, the back end cannot attend sketches, and entries have none.
-  bool searchable() const { return backend_->recalls(); }
+  bool searchable() const { return backend_->on_host() != nullptr; }
   int64_t bytes() const { return bytes_; }
   int64_t EntryBytes(int layer) const;
 

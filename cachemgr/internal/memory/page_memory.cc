@@ -248,7 +248,7 @@ void PageMemory::MoveOut(int size_class, std::span<const Block> holes,
     if (std::ranges::binary_search(holes, block)) continue;
     if (targets.empty()) OpenSlab(size_class);
     const Block target = Pop(targets);
-    moves.relocation.Add(block, target);
+    moves.relocation.push_back({block, target});
     moves.copies.push_back({Address(block), Address(target), bytes});
   }
   moves.emptied.push_back(slab);
@@ -277,13 +277,14 @@ void PageMemory::MoveBefore(Slab end, Moves& moves) {
     const Block to = FirstBlock(target);
     for (int i = 0; i < plan_.PerSlab(size_class); ++i) {
       const Block offset = i * plan_.SizeOf(size_class) / kBlockUnit;
-      moves.relocation.Add(from + offset, to + offset);
+      moves.relocation.push_back({from + offset, to + offset});
     }
     moves.copies.push_back({Address(from), Address(to), plan_.slab_bytes()});
     moves.emptied.push_back(slab);
   }
+  const RelocationMap moved(moves.relocation);
   for (SizeClass& size : classes_) {
-    for (Block& hole : size.holes) moves.relocation.Update(hole);
+    for (Block& hole : size.holes) moved.Update(hole);
   }
 }
 

@@ -39,6 +39,11 @@ class PageMemory {
   // Adds extents that are not the pool's. It must not be shared.
   absl::Status Borrow(std::span<std::byte* const> extents);
   std::span<std::byte* const> borrowed() const { return borrowed_; }
+  // Gives up one of them that nothing needs yet; null if there is none.
+  std::byte* DetachBorrowed() {
+    const auto lock = supply_->Lock();
+    return borrowed_.empty() ? nullptr : supply_->DetachBorrowed();
+  }
   int64_t ExtentsFor(int64_t bytes) const;
 
   // Each makes sure of the room for what is allocated until Settle: blocks that

@@ -3,27 +3,40 @@
 
 #include <bitset>
 #include <cstddef>
+#include <span>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "cachemgr/internal/memory/slab_plan.h"
 
 namespace kvtide::internal {
 
-// Where some blocks have gone. It is asked about every block of a page table,
-// so a filter answers for most of those that have stayed.
-class Relocation {
- public:
-  bool empty() const { return moves_.empty(); }
+struct BlockMove {
+  Block from;
+  Block to;
+};
 
-  void Add(Block from, Block to) {
-    moves_[from] = to;
-    filter_[FilterBit(from)] = true;
+// Where some blocks have gone. None has gone where another came from.
+using Relocation = std::vector<BlockMove>;
+
+// Answers for every block of a page table, so a filter answers for most of
+// those that have stayed.
+class RelocationMap {
+ public:
+  explicit RelocationMap(std::span<const BlockMove> moves)
+      : moves_(moves.size()) {
+    for (const auto [from, to] : moves) {
+      moves_[from] = to;
+      filter_[FilterBit(from)] = true;
+    }
   }
 
-  void Update(Block& block) const {
-    if (!filter_[FilterBit(block)]) return;
-    if (const auto it = moves_.find(block); it != moves_.end())
-      block = it->second;
+  // Tells whether it has moved.
+  bool Update(Block& block) const {
+    if (!filter_[FilterBit(block)]) return false;
+    const auto it = moves_.find(block);
+    if (it != moves_.end()) block = it->second;
+    return it != moves_.end();
   }
 
  private:

@@ -109,7 +109,24 @@ void SlabSupply::ReturnEmptyExtents() {
     vacancies_.push_back(i);
     ++returned;
   }
-  if (returned == 0) return;
+  if (returned > 0) ForgetSlabsOfVacancies();
+}
+
+std::byte* SlabSupply::DetachBorrowed() {
+  if (free_slabs() - promised_ < slabs_per_extent_) return nullptr;
+  for (int64_t i = std::ssize(extents_) - 1; i >= 0; --i) {
+    Extent& extent = extents_[i];
+    if (extent.memory == nullptr || !extent.borrowed || extent.held_slabs > 0)
+      continue;
+    std::byte* const memory = std::exchange(extent.memory, nullptr);
+    vacancies_.push_back(i);
+    ForgetSlabsOfVacancies();
+    return memory;
+  }
+  return nullptr;
+}
+
+void SlabSupply::ForgetSlabsOfVacancies() {
   const auto gone = [&](Slab slab) {
     return extent(slab / slabs_per_extent_) == nullptr;
   };

@@ -35,6 +35,8 @@ class SlabSupply {
 
   // Adds extents that are not the pool's.
   absl::Status Borrow(std::span<std::byte* const> extents);
+  // Gives up one of them that no slab and no promise needs; or null.
+  std::byte* DetachBorrowed();
   std::byte* extent(int64_t index) const { return extents_[index].memory; }
 
   // Sets free slabs aside for one member, taking extents from the pool if need
@@ -64,6 +66,7 @@ class SlabSupply {
 
   absl::Status CheckSize(int64_t more_extents) const;
   void Add(std::byte* memory, bool borrowed);
+  void ForgetSlabsOfVacancies();
   int64_t free_slabs() const {
     return std::ssize(resident_) + std::ssize(untouched_);
   }

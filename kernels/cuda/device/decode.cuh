@@ -1,151 +1,133 @@
-// Attention for one token, straight over pages of any format. A thread block
-// takes four query heads through one span. Its warps share out the windows, and
-// read each page once for all four heads.
+// Attention for one tile of rows. The warps of a thread block share out the
+// windows of a span, and each takes its pages from memory straight into the
+// tensor cores' registers.
 
 #ifndef KVTIDE_KERNELS_CUDA_DEVICE_DECODE_CUH_
 #define KVTIDE_KERNELS_CUDA_DEVICE_DECODE_CUH_
 
-#include <cmath>
 #include <cstdint>
 
-#include "kernels/cuda/device/page_products.cuh"
+#include "kernels/cuda/device/operands.cuh"
 #include "kernels/cuda/device/softmax.cuh"
-#include "kernels/cuda/device/warp.cuh"
+#include "kernels/cuda/device/windows.cuh"
 #include "kernels/cuda/launch.h"
 
 namespace kvtide::kernels::cuda {
 
-static_assert(kWarps == kDecodeRows, "Warp h prepares and finishes head h.");
-
-template <int D>
+template <int D, int Terms>
 struct DecodeShared {
-  DecodeQueries<D> queries;
-  // A warp's results take the place of its working memory.
-  union {
-    WarpSpace<D> space;
-    struct {
-      LaneChannels<D> outputs[kDecodeRows][kLanes];
-      RowSum sums[kDecodeRows];
-    } result;
-  } warps[kWarps];
+  QueryTile<D, Terms> queries;
+  Gathered<kBandSlices<D>, 1> relay[kLanes];  // From each warp to the next.
 };
 
 template <int D>
-KVTIDE_DEVICE void PrepareQuery(const QueryBlock& block, int first_row,
-                                DecodeQueries<D>& queries) {
-  constexpr int kOwn = D / kLanes;
-  const int h = Warp();
-  const int first = Lane() * kOwn;
-  float own[kOwn];
-  KVTIDE_UNROLL
-  for (int i = 0; i < kOwn; ++i) {
-    own[i] = QueryOf(block, first_row + h, first + i);
-    queries.plain[first + i].at[h] = own[i];
-  }
-  RotateRows<D>(own);
-  float largest[1] = {};
-  KVTIDE_UNROLL
-  for (const float x : own) largest[0] = fmaxf(largest[0], fabsf(x));
-  WarpMax(largest);
-  const float per_step = largest[0] > 1e-35F ? 127 / largest[0] : 0;
-  float level_sum[1] = {};
-  KVTIDE_UNROLL
-  for (int i = 0; i < kOwn; ++i) {
-    const int c = first + i;
-    const float level = fminf(fmaxf(rintf(own[i] * per_step), -127), 127);
-    queries.rotated[c].at[h] = own[i];
-    reinterpret_cast<int8_t*>(&queries.levels[c / 4].at[h])[c % 4] =
-        static_cast<int8_t>(level);
-    level_sum[0] += level;
-  }
-  WarpSum(level_sum);
-  if (Lane() != 0) return;
-  queries.step.at[h] = largest[0] / 127;
-  queries.level_sum.at[h] = level_sum[0];
-}
+struct GeneralShared {
+  DecodeShared<D, 2> common;
+  SliceTerms rooms[kWarps];
+};
 
 // Starts a tide page on its way from memory, before the warp needs it.
 template <int D>
 KVTIDE_DEVICE void PrefetchCodes(const Page& page) {
   constexpr int kLineBytes = 128;
-  if (!IsTide(page.format)) return;
-  const int bytes = kPageTokens * D * TideBits(page.format) / 8;
-  for (int at = Lane() * kLineBytes; at < bytes; at += kLanes * kLineBytes) {
+  const int at = Lane() * kLineBytes;
+  if (at < kPageTokens * D * TideBits(page.format) / 8)
     Prefetch(page.codes + at);
-  }
-  if (Lane() == kLanes - 1) Prefetch(page.scales);
+  if (Lane() == 0) Prefetch(page.scales);
 }
 
-// Warp h merges what all the warps have gathered for head h.
-template <int D>
-KVTIDE_DEVICE void MergeWarps(const QueryBlock& block, int span, int first_row,
-                              const DecodeShared<D>& shared) {
-  const int h = Warp();
-  RowSum total = {kNoLogit, 0};
-  for (const auto& warp : shared.warps) {
-    total.max = fmaxf(total.max, warp.result.sums[h].max);
-  }
-  LaneChannels<D> output = {};
-  for (const auto& warp : shared.warps) {
-    const float factor = Exp(warp.result.sums[h].max - total.max);
-    const LaneChannels<D> part = warp.result.outputs[h][Lane()];
-    total.sum += factor * warp.result.sums[h].sum;
+// Calls `use(i, terms)` for each slice of a page of keys, or of a band of
+// values, and gives the page's factor.
+template <int D, typename Operands, Role R, typename Use>
+KVTIDE_DEVICE float ReadPage(const ShapedPage& of, const Task& task, Use use) {
+  constexpr int kSlices =
+      R == Role::kKeys ? D / kSliceChannels : kBandSlices<D>;
+  const int base = R == Role::kKeys ? 0 : FirstSlice<D>(task);
+  float factor = 1;
+  if constexpr (Operands::kTerms == 2) {
     KVTIDE_UNROLL
-    for (int i = 0; i < D / kLanes; ++i) output.at[i] += factor * part.at[i];
+    for (int s = 0; s < kSlices; ++s) {
+      Slice terms[2];
+      ReadTerms<D>(of, base + s, Shared<GeneralShared<D>>().rooms[Warp()],
+                   terms);
+      use(s, terms);
+    }
+  } else {
+    Operands::template WithReader<D, R>(of.page.format, [&](auto type) {
+      using Reader = typename decltype(type)::type;
+      const Fetched first = Reader::Fetch(of, base);
+      const Reader reader(first);
+      factor = reader.factor();
+      KVTIDE_UNROLL
+      for (int s = 0; s < kSlices; ++s) {
+        const Slice terms[1] = {
+            reader.Expand(s == 0 ? first : Reader::Fetch(of, base + s))};
+        use(s, terms);
+      }
+    });
   }
-  StoreSpan<D>(block, span, first_row + h, output, total);
+  return factor;
+}
+
+template <int D, typename Operands>
+KVTIDE_DEVICE void AttendTile(const Part& part, const Task& task) {
+  const Head head(part);
+  auto& shared = Shared<DecodeShared<D, Operands::kTerms>>();
+  const int place = Warp() * kTileRows / kWarps;
+  shared.queries.template Load<Operands>(head, task, task.first_row + place,
+                                         place);
+  Walk<D, Operands::kKind> walk(head, task, Warp(), kWarps);
+  int slot = walk.Next();
+  SyncBlock();
+
+  WarpAttention<D, 1, Operands> attention(head, task, task.first_row,
+                                          &shared.queries);
+  while (slot >= 0) {
+    const int next = walk.Next();
+    if (Operands::kKind == kCodedKind && next >= 0) {
+      PrefetchCodes<D>(walk.WindowAt(next).keys.page);
+      PrefetchCodes<D>(walk.WindowAt(next).values.page);
+    }
+    const Window window = walk.WindowAt(slot);
+    const float factor = ReadPage<D, Operands, Role::kKeys>(
+        window.keys, task,
+        [&](int s, const auto& keys) { attention.MeetKeys(s, keys); });
+    attention.Weigh(slot, window.extent, factor);
+    // There are too few registers to keep its page until now.
+    ReadPage<D, Operands, Role::kValues>(
+        walk.WindowAt(slot).values, task,
+        [&](int s, const auto& values) { attention.GatherValues(s, values); });
+    slot = next;
+  }
+
+  KVTIDE_NO_UNROLL
+  for (int turn = 0; turn < kWarps; ++turn) {
+    if (turn > 0) SyncBlock();
+    if (turn != Warp()) continue;
+    if (turn > 0) attention.gathered.Join(shared.relay[Lane()]);
+    shared.relay[Lane()] = attention.gathered;
+  }
+  if (Warp() == kWarps - 1) attention.Store(task);
 }
 
 template <int D>
-KVTIDE_KERNEL(D == 256 ? 2 : 3)
+KVTIDE_KERNEL(kThreads, D <= 96 ? 3 : 2)
 void DecodeKernel(const void* items) {
-  constexpr int kOwn = D / kLanes;
-  const QueryBlock block = At(static_cast<const QueryBlock*>(items), Block().z);
-  const int span = Block().y;
-  const int first_row = Block().x * kDecodeRows;
-  if (block.tokens > 1 || span >= block.spans || first_row >= block.rows)
-    return;
-  const Job& job = At(block.job);
-  auto& shared = Shared<DecodeShared<D>>();
-  PrepareQuery(block, first_row, shared.queries);
-  SyncBlock();
+  const Part& part = OwnPart(items);
+  const Task task(part, Kernel::kDecode, kTileRows);
+  if (!IsDue(part, task)) return;
+  WithOperands(part, task.kind, [&](auto operands) {
+    AttendTile<D, decltype(operands)>(part, task);
+  });
+}
 
-  auto& own = shared.warps[Warp()];
-  RunningSoftmax<kDecodeRows> softmax(block, first_row);
-  DecodeOutput<D> plain = {};
-  DecodeOutput<D> rotated = {};
-  const int end = block.SpanStart(span + 1);
-  for (int w = block.SpanStart(span) + Warp(); w < end; w += kWarps) {
-    const WindowView& window = WindowOf(job, block.first_window + w);
-    PrefetchCodes<D>(window.values);
-    if (w + kWarps < end) {
-      PrefetchCodes<D>(WindowOf(job, block.first_window + w + kWarps).keys);
-    }
-    PerHead<float> weights = KeyProducts(PageOf(job, window, Role::kKeys),
-                                         shared.queries, own.space);
-    float rescale[kDecodeRows];
-    softmax.Add(block, w, window, weights.at, rescale);
-    KVTIDE_UNROLL
-    for (int i = 0; i < kDecodeRows * kOwn; ++i) {
-      plain[i] *= rescale[i / kOwn];
-      rotated[i] *= rescale[i / kOwn];
-    }
-    GatherPage(PageOf(job, window, Role::kValues), weights, own.space, plain,
-               rotated);
-    SyncWarp();
-  }
-
-  UnrotateRows<D>(rotated);
-  KVTIDE_UNROLL
-  for (int i = 0; i < kDecodeRows * kOwn; ++i) {
-    own.result.outputs[i / kOwn][Lane()].at[i % kOwn] = plain[i] + rotated[i];
-  }
-  KVTIDE_UNROLL
-  for (int h = 0; h < kDecodeRows; ++h) {
-    if (Lane() == h) own.result.sums[h] = {softmax.max[h], softmax.sum[h]};
-  }
-  SyncBlock();
-  MergeWarps(block, span, first_row, shared);
+// For all that the other two kernels cannot read, in steps of any length.
+template <int D>
+KVTIDE_KERNEL(kThreads, 2)
+void GeneralKernel(const void* items) {
+  const Part& part = OwnPart(items);
+  const Task task(part, Kernel::kGeneral, kTileRows);
+  if (IsDue(part, task)) AttendTile<D, GeneralOperands>(part, task);
 }
 
 }  // namespace kvtide::kernels::cuda

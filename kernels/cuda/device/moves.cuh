@@ -13,6 +13,42 @@
 
 namespace kvtide::kernels::cuda {
 
+// A page as floats. The padding spreads a column over the banks.
+template <int D>
+struct alignas(16) Tile {
+  float rows[kPageTokens][D + 4];
+};
+
+// The block decodes a page into the rotated basis, or the plain one. Rows past
+// the page's last become zero. It is whole after the next SyncBlock.
+template <int D>
+KVTIDE_DEVICE void LoadTile(const ShapedPage& of, Basis basis, Tile<D>& tile) {
+  constexpr int kOwn = D / kLanes;
+  constexpr int kRows = kPageTokens / kWarps;
+  const int first = Warp() * kRows;
+  const auto cell = [&](int i) -> float& {
+    return tile.rows[first + i / kOwn][i % kOwn * kLanes + Lane()];
+  };
+  KVTIDE_NO_UNROLL
+  for (int i = 0; i < kRows * kOwn; ++i) {
+    const int token = first + i / kOwn;
+    cell(i) = token < of.tokens
+                  ? Element<D>(of, token, i % kOwn * kLanes + Lane())
+                  : 0;
+  }
+  if (IsTide(of.page.format) == (basis == Basis::kRotated)) return;
+  float rows[kRows * kOwn];
+  KVTIDE_UNROLL
+  for (int i = 0; i < kRows * kOwn; ++i) rows[i] = cell(i);
+  if (basis == Basis::kRotated) {
+    RotateRows<D>(rows);
+  } else {
+    UnrotateRows<D>(rows);
+  }
+  KVTIDE_UNROLL
+  for (int i = 0; i < kRows * kOwn; ++i) cell(i) = rows[i];
+}
+
 template <int D>
 struct MoveShared {
   Tile<D> tile;
@@ -23,7 +59,8 @@ struct MoveShared {
 template <int D>
 KVTIDE_DEVICE void PutCode(MoveShared<D>& shared, CodeSlot slot, float code) {
   AtomicOr(shared.codes[slot.byte / 4],
-           static_cast<uint32_t>(code) << (slot.byte % 4 * 8 + slot.shift));
+           static_cast<uint32_t>(Truncate(code))
+               << (slot.byte % 4 * 8 + slot.shift));
 }
 
 // Gives the page its mean key, and takes that from the tile's rows.
@@ -56,7 +93,8 @@ KVTIDE_DEVICE void CenterKeys(const PageMove& move, MoveShared<D>& shared) {
     } else if (scale > 0) {
       level = fminf(fmaxf(rintf(shared.columns[c] / scale), -127), 127);
     }
-    Store(move.to.scales + kTideMeanOffset, c, static_cast<int8_t>(level));
+    Store(move.to.scales + kTideMeanOffset, c,
+          static_cast<int8_t>(Truncate(level)));
     for (auto& row : shared.tile.rows) row[c] -= scale * level;
   }
   SyncBlock();
@@ -94,8 +132,9 @@ KVTIDE_DEVICE int EncodeTide(const PageMove& move, MoveShared<D>& shared) {
   KVTIDE_UNROLL
   for (int r = 0; r < kRows; ++r) {
     if (Lane() != r) continue;
-    Store(move.to.scales, first + r,
-          ToBF16(energy[r] < kTideLeastEnergy ? 0 : energy[r] / overlap[r]));
+    Store(
+        move.to.scales, first + r,
+        NarrowBF16(energy[r] < kTideLeastEnergy ? 0 : energy[r] / overlap[r]));
   }
   return kPageTokens * D * bits / 8;
 }
@@ -140,7 +179,7 @@ KVTIDE_DEVICE int EncodeInt2(const PageMove& move, MoveShared<D>& shared) {
 }
 
 template <int D>
-KVTIDE_KERNEL(4)
+KVTIDE_KERNEL(kThreads, 2)
 void TranscodeKernel(const void* items) {
   const PageMove& move = At(static_cast<const PageMove*>(items), Block().x);
   const Page to = move.to;
@@ -167,7 +206,7 @@ void TranscodeKernel(const void* items) {
 }
 
 template <int D>
-KVTIDE_KERNEL(4)
+KVTIDE_KERNEL(kThreads, 2)
 void MeasureKernel(const void* items) {
   const PageMoment& item = At(static_cast<const PageMoment*>(items), Block().x);
   const int tokens = item.of.tokens;
@@ -193,7 +232,7 @@ void MeasureKernel(const void* items) {
 
 // The same for every head size.
 template <int>
-KVTIDE_KERNEL(4)
+KVTIDE_KERNEL(kThreads, 2)
 void CopyKernel(const void* items) {
   using Line = Pack<uint32_t, 4>;
   const BlockCopy copy = At(static_cast<const BlockCopy*>(items), Block().x);

@@ -30,10 +30,20 @@ KVTIDE_DEVICE float LoadNumber(const std::byte* row, DType dtype, int channel) {
   return dtype == DType::kF16 ? WidenF16(bits) : FromBF16(bits);
 }
 
+// It saturates, and so turns NaN into the lowest number.
+KVTIDE_DEVICE uint16_t NarrowF16(float value) {
+  return static_cast<uint16_t>(
+      MakePair<DType::kF16>(fminf(fmaxf(value, -kMaxF16), kMaxF16), 0));
+}
+KVTIDE_DEVICE uint16_t NarrowBF16(float value) {
+  return static_cast<uint16_t>(MakePair<DType::kBF16>(value, 0));
+}
+
 KVTIDE_DEVICE void StoreNumber(std::byte* row, DType dtype, int channel,
                                float value) {
   if (dtype == DType::kF32) return Store(row, channel, value);
-  Store(row, channel, dtype == DType::kF16 ? NarrowF16(value) : ToBF16(value));
+  Store(row, channel,
+        dtype == DType::kF16 ? NarrowF16(value) : NarrowBF16(value));
 }
 
 KVTIDE_DEVICE float TideScale(const Page& page, int token) {
@@ -99,40 +109,6 @@ KVTIDE_DEVICE float Element(const ShapedPage& of, int token, int channel) {
   float y = Int2Element<D>(of, token, pair + pairs);
   Turn(of.rope, pair, of.position + token, x, y);
   return channel < pairs ? x : y;
-}
-
-// A page as floats. The padding spreads a column over the banks.
-template <int D>
-struct alignas(16) Tile {
-  float rows[kPageTokens][D + 4];
-};
-
-// The block decodes a page into the rotated basis, or the plain one. Rows past
-// the page's last become zero. It is whole after the next SyncBlock.
-template <int D>
-KVTIDE_DEVICE void LoadTile(const ShapedPage& of, Basis basis, Tile<D>& tile) {
-  constexpr int kOwn = D / kLanes;
-  constexpr int kRows = kPageTokens / kWarps;
-  const int first = Warp() * kRows;
-  const auto cell = [&](int i) -> float& {
-    return tile.rows[first + i / kOwn][Lane() * kOwn + i % kOwn];
-  };
-  for (int i = 0; i < kRows * kOwn; ++i) {
-    const int token = first + i / kOwn;
-    cell(i) =
-        token < of.tokens ? Element<D>(of, token, Lane() * kOwn + i % kOwn) : 0;
-  }
-  if (IsTide(of.page.format) == (basis == Basis::kRotated)) return;
-  float rows[kRows * kOwn];
-  KVTIDE_UNROLL
-  for (int i = 0; i < kRows * kOwn; ++i) rows[i] = cell(i);
-  if (basis == Basis::kRotated) {
-    RotateRows<D>(rows);
-  } else {
-    UnrotateRows<D>(rows);
-  }
-  KVTIDE_UNROLL
-  for (int i = 0; i < kRows * kOwn; ++i) cell(i) = rows[i];
 }
 
 }  // namespace kvtide::kernels::cuda

@@ -1,0 +1,18 @@
+# Links Abseil's archives in place of its shared libraries, where they lie beside them, and the C++
+# runtime's too. What is built then needs only the C library.
+get_directory_property(imported IMPORTED_TARGETS)
+list(FILTER imported INCLUDE REGEX "^absl::")
+foreach(target IN LISTS imported)
+  get_target_property(configurations ${target} IMPORTED_CONFIGURATIONS)
+  if(NOT configurations)
+    continue()
+  endif()
+  foreach(configuration IN LISTS configurations)
+    get_target_property(library ${target} IMPORTED_LOCATION_${configuration})
+    string(REGEX REPLACE "\\.so[.0-9]*$" ".a" archive ${library})
+    if(EXISTS ${archive})
+      set_target_properties(${target} PROPERTIES IMPORTED_LOCATION_${configuration} ${archive})
+    endif()
+  endforeach()
+endforeach()
+add_link_options(-static-libstdc++ -static-libgcc)

@@ -1,0 +1,86 @@
+// A thread block's queries, as the left-hand side of the product with keys.
+
+#ifndef KVTIDE_KERNELS_CUDA_DEVICE_QUERIES_CUH_
+#define KVTIDE_KERNELS_CUDA_DEVICE_QUERIES_CUH_
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+
+#include "kernels/cuda/device/operands.cuh"
+#include "kernels/cuda/device/windows.cuh"
+#include "kernels/cuda/launch.h"
+
+namespace kvtide::kernels::cuda {
+
+inline constexpr auto kLog2E = std::numbers::log2e_v<float>;
+
+// kTileRows of them, in shared memory.
+template <int D, int Terms>
+struct QueryTile {
+  static constexpr int kRowsAtOnce = 4;
+
+  // By a warp: the rows from `row` on become the tile's from `place` on. Those
+  // that the task lacks become zero.
+  template <typename Operands>
+  KVTIDE_DEVICE void Load(const Head& head, const Task& task, int row,
+                          int place) {
+    constexpr int kOwn = D / kLanes;
+    const Tokens& queries = head.part.queries;
+    float numbers[kRowsAtOnce * kOwn] = {};
+    KVTIDE_UNROLL
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      if (row + r >= task.end_row) continue;
+      const std::byte* query =
+          queries.Row(head.TokenOf(row + r), head.QueryHead(row + r));
+      KVTIDE_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        numbers[r * kOwn + i] =
+            LoadNumber(query, queries.dtype, i * kLanes + Lane());
+      }
+    }
+    if ((task.kind & kRotatedKeys) != 0 && row < task.end_row)
+      RotateRows<D>(numbers);
+    KVTIDE_UNROLL
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      float stretch = 1;
+      float factor = head.part.spec.scale * kLog2E;
+      if (Operands::kKind == kCodedKind && row + r < task.end_row) {
+        float largest = 0;
+        KVTIDE_UNROLL
+        for (int i = 0; i < kOwn; ++i) {
+          largest = fmaxf(largest, fabsf(numbers[r * kOwn + i]));
+        }
+        const Stretch fitting(LargestMagnitude(largest));
+        stretch = fitting.factor;
+        factor *= fitting.inverse;
+      }
+      if (Lane() == 0) factors[place + r] = factor;
+      KVTIDE_UNROLL
+      for (int i = 0; i < kOwn; ++i) {
+        Put(place + r, i,
+            MakeTerms<Operands::kKeys, Terms>(numbers[r * kOwn + i] * stretch,
+                                              0));
+      }
+    }
+  }
+
+  // The lane's channel of a slice goes where slices.cuh has that of the keys.
+  KVTIDE_DEVICE void Put(int row, int slice, Pack<uint32_t, Terms> number) {
+    const int pair = Lane() % 8 / 2;
+    KVTIDE_UNROLL
+    for (int term = 0; term < Terms; ++term) {
+      steps[term][2 * slice + pair / 2][pair % 2 * kTileRows + row]
+          .at[Lane() / 8 * 2 + Lane() % 2] =
+          static_cast<uint16_t>(number.at[term]);
+    }
+  }
+
+  // For each 16 channels, the rows of four matrices for LoadMatrices.
+  Pack<uint16_t, 8> steps[Terms][D / 16][kLanes];
+  float factors[kTileRows];  // From a row's products to its logits.
+};
+
+}  // namespace kvtide::kernels::cuda
+
+#endif  // KVTIDE_KERNELS_CUDA_DEVICE_QUERIES_CUH_
