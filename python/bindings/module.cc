@@ -230,6 +230,8 @@ void BindCache(nb::module_& m) {
                   [](const PoolOptions& o) { return Unwrap(Pool::Create(o)); })
       .def("attend", Attend)
       .def("attend_packed", AttendPacked)
+      .def("mark", &Pool::Mark, WithoutGil())
+      .def("reached", &Pool::Reached, WithoutGil())
       .def("held_bytes", &Pool::held_bytes)
       .def("kernels", &Pool::kernels)
       .def("device", &Pool::device);

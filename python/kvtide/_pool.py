@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from kvtide import _core, _options
-from kvtide._arrays import current_stream, output_for, readable, ready_on
+from kvtide._arrays import output_for, readable
+from kvtide._streams import ArraysInUse, current_stream, in_turn_with_torch, ready_on
 
 
 class _Member(Protocol):
@@ -32,6 +33,7 @@ class Pool:
     def __init__(self, *, max_bytes: str | int | None = None, **options: Any) -> None:
         self._native = _core.Pool.create(_options.pool_options(options, max_bytes))
         self._device = self._native.device()
+        self._in_use = ArraysInUse()  # It goes after the pool, which first waits for its work.
 
     @property
     def device(self) -> str:
@@ -65,11 +67,11 @@ class Pool:
         """
         batch = [self._request(layer, request) for request in requests]
         outputs = [request[-1] for request in batch]
-        if stream is None:
-            stream = current_stream(batch[0][1]) if batch else 0
-        if self._device != "cpu":
-            batch = [(cache, *(ready_on(stream, x) for x in arrays)) for cache, *arrays in batch]
-        for index, failure in self._native.attend(layer, batch, stream):
+        if self._device == "cpu" or not batch:
+            failures = self._native.attend(layer, batch, stream or 0)
+        else:
+            failures = self._attend_on_gpu(layer, batch, stream)
+        for index, failure in failures:
             try:
                 failure.raise_error()
             except (ValueError, MemoryError, RuntimeError) as error:
@@ -77,6 +79,17 @@ class Pool:
                     raise
                 outputs[index] = error
         return outputs
+
+    def _attend_on_gpu(
+        self, layer: int, batch: list[tuple[Any, ...]], stream: int | None
+    ) -> list[tuple[int, _core.Failure]]:
+        arrays = [array for request in batch for array in request[1:]]
+        stream = current_stream(arrays[0]) if stream is None else stream
+        ready = [(cache, *(ready_on(stream, x) for x in own)) for cache, *own in batch]
+        with in_turn_with_torch(stream, arrays):
+            failures = self._native.attend(layer, ready, stream)
+        self._in_use.hold(self._native, arrays)
+        return failures
 
     def _request(self, layer: int, request: tuple[Any, ...]) -> tuple[Any, ...]:
         if not (

@@ -1,12 +1,16 @@
 """Caches on a GPU. The tests that need one are skipped without it."""
 
+import weakref
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 import kvtide
 from helpers import forward, generate, tiny_model, tokens
-from kvtide._arrays import output_for, ready_on
+from kvtide._arrays import output_for
+from kvtide._streams import ArraysInUse, in_turn_with_torch, ready_on
 from kvtide.hf import TideCache
 
 SHAPE = {"layers": 1, "query_heads": 4, "kv_heads": 2, "head_dim": 64, "budget": "1MiB"}
@@ -63,6 +67,67 @@ def test_other_libraries_are_told_the_stream():
     assert [ready_on(stream, OnGpu()) for stream in (0, 1234)] == [1, 1234]
     with pytest.raises(TypeError, match="pass out="):
         output_for(OnGpu(), 64, "cuda:0")
+
+
+def test_other_libraries_arrays_live_until_their_work_is_done():
+    done = set()
+    pool = SimpleNamespace(mark=lambda: 7, reached=done.__contains__)
+    in_use, arrays = ArraysInUse(), [np.zeros(1), torch.zeros(1)]
+    other, tensor = map(weakref.ref, arrays)
+    in_use.hold(pool, arrays)
+    del arrays
+    in_use.hold(pool, [])
+    assert other() is not None
+    assert tensor() is None
+    done.add(7)
+    in_use.hold(pool, [])
+    assert other() is None
+
+
+@pytest.mark.parametrize(
+    ("stream", "order"), [(16, ["work"]), (32, ["32 follows 16", "work", "16 follows 32"])]
+)
+def test_an_explicit_stream_takes_turns_with_torchs(monkeypatch, stream, order):
+    said = []
+
+    def stream_at(handle):
+        def wait_stream(other):
+            said.append(f"{handle} follows {other.cuda_stream}")
+
+        return SimpleNamespace(cuda_stream=handle, wait_stream=wait_stream)
+
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream_at(16))
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda handle, _: stream_at(handle))
+    tensor = SimpleNamespace(requires_grad=False, is_cuda=True, device="cuda:0")
+    with in_turn_with_torch(stream, [tensor]):
+        said.append("work")
+    assert said == order
+
+
+@torch.no_grad()
+def test_a_single_token_of_padding_that_is_found_late_is_taken_back(monkeypatch):
+    model, ids = tiny_model(), tokens(14, rows=2)
+    mask = torch.ones_like(ids)
+    mask[1, [10, 11, 13]] = 0
+
+    def play():
+        cache, outputs = TideCache(model, "1GiB"), []
+        for start, end in [(0, 9), *((column, column + 1) for column in range(9, 14))]:
+            step = model(ids[:, start:end], attention_mask=mask[:, :end], past_key_values=cache)
+            outputs.append(step.logits)
+        lengths = [sequence.stats().tokens_seen for sequence in cache.fork().sequences]
+        return torch.cat(outputs, dim=1)[mask.bool()], lengths
+
+    expected, _ = play()
+    waits = []
+    event = SimpleNamespace(synchronize=lambda: waits.append(1))
+    monkeypatch.setattr("kvtide.hf._hooks.would_wait", lambda _: True)
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda _: SimpleNamespace(record_event=lambda: event)
+    )
+    actual, lengths = play()
+    torch.testing.assert_close(actual, expected)
+    assert (lengths, len(waits)) == ([14, 11], 5)
 
 
 @needs_gpu

@@ -11,6 +11,8 @@ import torch
 
 from kvtide._arrays import readable
 from kvtide._cache import Cache
+from kvtide.hf._hooks import Mask
+from kvtide.hf._padding import LatePadding
 
 if TYPE_CHECKING:
     from kvtide.client import RemoteCache
@@ -40,6 +42,7 @@ class Batch:
         self._layers = layers
         self.can_roll_back = True  # False if the model has other state, which has moved on.
         self._within_step = False
+        self._late: LatePadding | None = None  # That of the last step.
 
     def attend(
         self,
@@ -47,16 +50,17 @@ class Batch:
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
-        real: torch.Tensor | None,
+        mask: Mask,
     ) -> torch.Tensor:
         """Takes [batch, heads, tokens, dim]; gives [batch, tokens, heads, dim], zero at padding.
 
         A step that fails, or that stops between layers, is undone.
         """
         if layer == 0:
-            self._begin_step(q.shape[0], real)
+            self._begin_step(q.shape[0], mask.real)
+            self._late = None if mask.unread is None else LatePadding(mask.unread)
         try:
-            output = self._attend_rows(layer, q, k, v, real)
+            output = self._attend_rows(layer, q, k, v, mask.real)
         except (ValueError, MemoryError):
             with contextlib.suppress(ValueError, MemoryError, RuntimeError):
                 self.undo_half_step()
@@ -65,13 +69,23 @@ class Batch:
             self.columns, self._within_step = self.columns + q.shape[2], False
         return output
 
+    def drop_late_padding(self) -> None:
+        """A token that was attended before it was known to be padding is taken back."""
+        if self._late is None or self._within_step:
+            return
+        for index in self._late.padded_rows():
+            self.rows[index].truncate(self.columns - 1)
+            self.rows[index].padding.append(self.columns - 1)
+        self._late = None
+
     def undo_half_step(self) -> None:
+        self.drop_late_padding()
         if not self._within_step:
             return
         if not self.can_roll_back:
             raise RuntimeError("an earlier forward pass stopped half way; call reset()")
         self._truncate_rows(self.columns)
-        self._within_step = False
+        self._within_step, self._late = False, None
 
     def _begin_step(self, size: int, real: torch.Tensor | None) -> None:
         self.undo_half_step()
@@ -115,6 +129,7 @@ class Batch:
 
     def select(self, indices: Sequence[int]) -> None:
         """Row i becomes the old row indices[i]. Only a row that is wanted twice is forked."""
+        self.drop_late_padding()
         if not indices or not all(0 <= index < len(self.rows) for index in indices):
             raise ValueError(f"cannot select rows {indices} of a batch of {len(self.rows)}")
         self.rows = [
@@ -156,9 +171,9 @@ class Batch:
         if stats.whole_tokens < stats.tokens_seen:
             cache.truncate(stats.whole_tokens)
         self.rows = [Row(cache, [])]
-        self.columns, self._within_step = stats.whole_tokens, False
+        self.columns, self._within_step, self._late = stats.whole_tokens, False, None
 
     def reset(self) -> None:
         self.rows = [Row(self.rows[0].cache, [])]
         self.rows[0].cache.reset()
-        self.columns, self._within_step = 0, False
+        self.columns, self._within_step, self._late = 0, False, None

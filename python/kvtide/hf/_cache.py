@@ -40,7 +40,7 @@ class _TideLayer(AttendingLayer):
             raise ValueError("TideCache takes a 2D attention_mask, and no prepared 4D mask")
         if kwargs.get("dropout"):
             raise ValueError("TideCache is for inference, but dropout is on; call model.eval()")
-        return self._batch.attend(self._index, q, k, v, mask.real)
+        return self._batch.attend(self._index, q, k, v, mask)
 
 
 class TideCache(transformers.Cache):
@@ -107,6 +107,7 @@ class TideCache(transformers.Cache):
     @property
     def sequences(self) -> list[AnyCache]:
         """The cache of each row, for inspection. Their layers are those with keys and values."""
+        self._batch.drop_late_padding()
         return [row.cache for row in self._batch.rows]
 
     def stats(self, sequence: int = 0) -> Stats:

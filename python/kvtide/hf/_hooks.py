@@ -17,6 +17,8 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import CacheLayerMixin
 
+from kvtide.hf._padding import would_wait
+
 _TAG = "_kvtide_layer"
 
 
@@ -30,10 +32,13 @@ class Mask:
 
     Attributes:
         real: [batch, new tokens], False at padding; None if there is no padding.
+        unread: The same for a single token on a GPU, in place of `real`. It is not yet known
+            whether any is padding.
     """
 
     real: torch.Tensor | None
     sliding_window: int | None
+    unread: torch.Tensor | None = None
 
 
 @dataclasses.dataclass
@@ -138,6 +143,8 @@ def _mask(fallback: str, **kwargs: Any) -> Any:
                 f"{end - new} in the cache and the {new} new ones"
             )
         real = real[:, end - new : end]
+        if new == 1 and would_wait(real):
+            return Mask(None, kwargs.get("local_size"), real)
     return Mask(None if real is None or real.all() else real, kwargs.get("local_size"))
 
 
