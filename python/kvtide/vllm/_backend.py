@@ -34,11 +34,13 @@ class Builder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         if batch.causal is not True:
             raise ValueError("the attention is not causal, and kvtide attends only causally")
-        count = batch.num_reqs
+        # All these are on the host, so nothing waits for a GPU. With no speculation, the upper
+        # bound on a length is exact.
+        count = len(batch.req_idx)
         return Rows(
-            first_blocks=batch.block_table_tensor[:count, 0].tolist(),
+            indices=batch.req_idx.tolist(),
             starts=batch.query_start_loc_cpu[: count + 1].tolist(),
-            lengths=batch.seq_lens[:count].tolist(),
+            lengths=batch.seq_lens_cpu_upper_bound[:count].tolist(),
         )
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from kvtide import _core, _options
-from kvtide._arrays import current_stream, readable
+from kvtide._arrays import readable
+from kvtide._streams import current_stream
 
 _LEVELS = ("hot_bytes", "warm_bytes", "overhead_bytes", "backing_bytes")
 _COUNTS = ("demotions", "promotions", "recalls")
@@ -17,9 +18,9 @@ _COUNTS = ("demotions", "promotions", "recalls")
 
 @dataclasses.dataclass
 class Rows:
-    """A step's batch. A row's first block tells its request; block 0 is nobody's."""
+    """A step's batch."""
 
-    first_blocks: list[int]
+    indices: list[int]  # Of each row's request, in the model runner's table.
     starts: list[int]  # Of each row's tokens, and then their end.
     lengths: list[int]  # Of each sequence, with those tokens.
     matched: list[tuple[_core.Cache, int, int]] | None = None  # Caches, starts and counts.
@@ -49,7 +50,8 @@ class Requests:
         self._extent_bytes = extent_bytes
         self._tensors = tensors
         self._by_id: dict[str, _Request] = {}
-        self._by_first_block: dict[int, _Request] = {}
+        # The runner's table of request ids. It is empty for batches that vLLM makes up.
+        self.ids: Mapping[int, str] = {}
         self._finished_counts = collections.Counter[str]()
 
     def capacities(self, most_tokens: int) -> tuple[int, ...]:
@@ -74,7 +76,7 @@ class Requests:
         """An empty cache, in place of any that the request had."""
         self.release(request_id)
         request = _Request(_core.Cache.create(self._options, self._pool), [])
-        self._by_id[request_id] = self._by_first_block[blocks[0]] = request
+        self._by_id[request_id] = request
         self.grow(request_id, blocks)
 
     def grow(self, request_id: str, blocks: Sequence[int]) -> None:
@@ -94,7 +96,6 @@ class Requests:
     def release(self, request_id: str) -> None:
         if (request := self._by_id.pop(request_id, None)) is None:
             return
-        del self._by_first_block[request.blocks[0]]
         stats = request.cache.stats()
         self._finished_counts.update({name: getattr(stats, name) for name in _COUNTS})
 
@@ -120,11 +121,11 @@ class Requests:
 
     def _match(self, rows: Rows) -> list[tuple[_core.Cache, int, int]]:
         matched = []
-        for row, block in enumerate(rows.first_blocks):
+        for row, index in enumerate(rows.indices):
             start, count = rows.starts[row], rows.starts[row + 1] - rows.starts[row]
-            if block == 0 or count == 0:
+            if index not in self.ids or count == 0:
                 continue
-            cache = self._by_first_block[block].cache
+            cache = self.cache(self.ids[index])
             if cache.tokens_seen() != rows.lengths[row] - count:
                 raise RuntimeError(
                     f"vLLM continues a request at token {rows.lengths[row] - count}, but its "

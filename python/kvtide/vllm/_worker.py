@@ -73,7 +73,11 @@ class Worker(StockWorker):
             return super().execute_model(scheduler_output)
         had_requests = len(self._requests) > 0
         self._follow(scheduler_output)
-        output = super().execute_model(scheduler_output)
+        self._requests.ids = self.model_runner.req_states.index_to_req_id
+        try:
+            output = super().execute_model(scheduler_output)
+        finally:
+            self._requests.ids = {}
         fell_idle = had_requests and len(self._requests) == 0
         if fell_idle or time.monotonic() > self._logged_at + _LOG_SECONDS:
             self._log()
