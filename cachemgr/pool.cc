@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -45,20 +44,27 @@ std::vector<absl::Status> Pool::Attend(int layer,
   if (!call.ok()) return {requests.size(), call.status()};
   std::vector<internal::StepEntry> batch(requests.size());
   // In the order of their addresses, so that two batches cannot deadlock.
-  std::map<internal::CacheState*, internal::StepEntry*> caches;
+  std::vector<std::pair<internal::CacheState*, internal::StepEntry*>> caches;
+  caches.reserve(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     const Cache* cache = requests[i].cache;
     batch[i].request = requests[i];
     if (cache == nullptr || cache->pool_.state_ != state_) {
       batch[i].status =
           absl::InvalidArgumentError("the request's cache is not in this pool");
-    } else if (!caches.emplace(cache->state_.get(), &batch[i]).second) {
-      batch[i].status = absl::InvalidArgumentError(
-          "the cache is in the batch twice; join its tokens in one request");
+    } else {
+      caches.emplace_back(cache->state_.get(), &batch[i]);
     }
   }
+  std::ranges::sort(caches);
   std::vector<std::unique_lock<std::mutex>> turns;
+  turns.reserve(caches.size());
   for (const auto& [cache, entry] : caches) {
+    if (!turns.empty() && turns.back().mutex() == &cache->mutex) {
+      entry->status = absl::InvalidArgumentError(
+          "the cache is in the batch twice; join its tokens in one request");
+      continue;
+    }
     turns.emplace_back(cache->mutex);
     entry->sequence = cache->sequence.get();
     entry->status = cache->CheckProcess();

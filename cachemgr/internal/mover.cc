@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/prefetch.h"
 #include "cachemgr/internal/room.h"
 
 namespace kvtide::internal {
@@ -168,6 +169,8 @@ void ApplyMoves(Sequence& sequence, std::span<const Move> moves,
                 std::byte* staging) {
   if (moves.empty()) return;
   PageTable& table = sequence.table;
+  // The moves lie all over a table that is larger than the processor's cache.
+  for (const Move& move : moves) Prefetch(std::span(&table.blocks(move), 1));
   std::vector<Move> recodings;
   std::vector<Move> deleted;
   for (const Move& move : moves) {

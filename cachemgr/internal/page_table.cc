@@ -31,11 +31,6 @@ std::array<Block*, 4> Parts(WindowBlocks& blocks) {
           &blocks.values.scales};
 }
 
-BlockOwners::Owner OwnerOf(const WindowId& id) {
-  return {static_cast<uint16_t>(id.layer), static_cast<uint16_t>(id.head),
-          id.index};
-}
-
 }  // namespace
 
 int HeadTable::SlotOf(int32_t index) const {
@@ -223,13 +218,8 @@ void PageTable::SetBlocks(const Move& at, const WindowBlocks& blocks) {
   WindowBlocks& entry = layers_[at.layer].heads[at.head].blocks[at.slot];
   stored_windows_ +=
       (blocks != kNoBlocks ? 1 : 0) - (entry != kNoBlocks ? 1 : 0);
-  WindowBlocks old = std::exchange(entry, blocks);
-  const bool lists = owners_.has_value() && window(at).rung != kHot;
-  for (int i = 0; lists && i < std::ssize(Parts(old)); ++i) {
-    if (*Parts(old)[i] == *Parts(entry)[i]) continue;
-    owners_->Take(*Parts(old)[i]);
-    owners_->Add(*Parts(entry)[i], OwnerOf(IdOf(at)));
-  }
+  const WindowBlocks old = std::exchange(entry, blocks);
+  if (owners_.has_value()) NoteOwner(at, old);
   Note(at);
 }
 
@@ -299,32 +289,42 @@ void PageTable::SetPins(std::vector<WindowRange> pins) {
   }
 }
 
+void PageTable::NoteOwner(const Move& at, const WindowBlocks& old) {
+  const Window& entry = window(at);
+  if (entry.rung == kHot) return;
+  const BlockOwners::Owner owner = {static_cast<uint16_t>(at.layer),
+                                    static_cast<uint16_t>(at.head),
+                                    entry.index};
+  for (const kernels::Role role : kRoles) {
+    const PageBlocks& page = blocks(at)[role];
+    const auto [codes, scales] =
+        layout_->layers[at.layer].rungs[entry.rung].bytes[role];
+    if (page.codes != old[role].codes) owners_->Set(page.codes, codes, owner);
+    if (page.scales != old[role].scales)
+      owners_->Set(page.scales, scales, owner);
+  }
+}
+
 void PageTable::ListOwners() {
-  owners_.emplace();
+  owners_.emplace(layout_->slabs);
   for (int l = 0; l < std::ssize(layers_); ++l) {
     for (int h = 0; h < std::ssize(layers_[l].heads); ++h) {
       for (int slot = 0; slot < std::ssize(head(l, h).blocks); ++slot) {
-        if (window({l, h, slot}).rung == kHot) continue;
-        WindowBlocks own = blocks({l, h, slot});
-        for (const Block* block : Parts(own)) {
-          owners_->Add(*block, OwnerOf(IdOf({l, h, slot})));
-        }
+        NoteOwner({l, h, slot}, kNoBlocks);
       }
     }
   }
 }
 
 bool PageTable::RelocateByOwner(const BlockMove& move) {
-  const auto owner = owners_->Take(move.from);
-  if (!owner.has_value()) return false;
-  HeadTable& head = layers_[owner->layer].heads[owner->head];
-  const auto slot = head.Find(owner->index);
+  const auto [l, h, index] = owners_->Of(move.from);
+  const auto slot = head(l, h).Find(index);
   if (!slot.has_value()) return false;
-  for (Block* block : Parts(head.blocks[*slot])) {
+  WindowBlocks moved = blocks({l, h, *slot});
+  for (Block* block : Parts(moved)) {
     if (*block != move.from) continue;
     *block = move.to;
-    owners_->Add(move.to, *owner);
-    Note({owner->layer, owner->head, *slot});
+    SetBlocks({l, h, *slot}, moved);
     return true;
   }
   return false;

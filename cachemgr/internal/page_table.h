@@ -195,6 +195,8 @@ class PageTable {
  private:
   int64_t KeptCharge(int layer, eviction::Rung rung) const;
   void Note(const eviction::Move& at);
+  // Of the blocks that a window has had since `old`.
+  void NoteOwner(const eviction::Move& at, const WindowBlocks& old);
   void ListOwners();
   // Tells whether `owners_` knew of the block.
   bool RelocateByOwner(const BlockMove& move);

@@ -1,10 +1,7 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_MEMORY_BLOCK_OWNERS_H_
 #define KVTIDE_CACHEMGR_INTERNAL_MEMORY_BLOCK_OWNERS_H_
 
-#include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "cachemgr/internal/memory/slab_plan.h"
@@ -12,48 +9,46 @@
 namespace kvtide::internal {
 
 // The window that each block was last given to, so that compaction need not
-// search a page table. Blocks that lie together are listed together, since they
-// come and go together.
+// search a page table. It is not told of frees, so an answer may be out of
+// date.
 class BlockOwners {
  public:
   struct Owner {
-    uint16_t layer;
-    uint16_t head;
-    int32_t index;
+    uint16_t layer = 0;
+    uint16_t head = 0;
+    int32_t index = -1;  // -1 for none.
   };
 
-  void Add(Block block, const Owner& owner) {
+  explicit BlockOwners(const SlabPlan& plan)
+      : region_units_(plan.region_bytes() / kBlockUnit) {}
+
+  void Set(Block block, int bytes, const Owner& owner) {
     if (block == kNoBlock) return;
-    if (block / kRegionUnits >= regions_.size())
-      regions_.resize(block / kRegionUnits + 1);
-    std::vector<Entry>& region = regions_[block / kRegionUnits];
-    region.reserve(kFewBlocks);
-    region.push_back({block, owner});
+    if (block / region_units_ >= regions_.size())
+      regions_.resize(block / region_units_ + 1);
+    Region& region = regions_[block / region_units_];
+    const Block units = kernels::CeilDiv(bytes, kBlockUnit);
+    if (region.units != units) {
+      region = {units,
+                std::vector<Owner>(kernels::CeilDiv(region_units_, units))};
+    }
+    region.owners[block % region_units_ / units] = owner;
   }
 
-  std::optional<Owner> Take(Block block) {
-    if (block / kRegionUnits >= regions_.size()) return std::nullopt;
-    std::vector<Entry>& region = regions_[block / kRegionUnits];
-    const auto entry = std::ranges::find(region, block, &Entry::block);
-    if (entry == region.end()) return std::nullopt;
-    const Owner owner = entry->owner;
-    *entry = region.back();
-    region.pop_back();
-    if (region.empty() && region.capacity() > kFewBlocks)
-      region.shrink_to_fit();
-    return owner;
+  Owner Of(Block block) const {
+    if (block / region_units_ >= regions_.size()) return {};
+    const auto& [units, owners] = regions_[block / region_units_];
+    return units == 0 ? Owner() : owners[block % region_units_ / units];
   }
 
  private:
-  static constexpr Block kRegionUnits = (8 << 10) / kBlockUnit;
-  static constexpr size_t kFewBlocks = 8;
-
-  struct Entry {
-    Block block;
-    Owner owner;
+  struct Region {
+    Block units = 0;  // The size of its blocks.
+    std::vector<Owner> owners;
   };
 
-  std::vector<std::vector<Entry>> regions_;
+  Block region_units_;
+  std::vector<Region> regions_;
 };
 
 }  // namespace kvtide::internal

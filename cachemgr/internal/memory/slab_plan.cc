@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 
 namespace kvtide::internal {
 
@@ -30,6 +31,7 @@ SlabPlan::SlabPlan(std::span<const int> block_bytes, int64_t extent_bytes) {
       slab_bytes_ = slab;
     }
   }
+  region_bytes_ = static_cast<int>(std::gcd(slab_bytes_, extent_bytes));
 }
 
 int SlabPlan::ClassOf(int block_bytes) const {

@@ -37,6 +37,8 @@ class SlabPlan {
   SlabPlan(std::span<const int> block_bytes, int64_t extent_bytes);
 
   int slab_bytes() const { return slab_bytes_; }
+  // Each aligned run of so many bytes lies in one slab.
+  int region_bytes() const { return region_bytes_; }
   int classes() const { return static_cast<int>(sizes_.size()); }
   int ClassOf(int block_bytes) const;
   int SizeOf(int size_class) const { return sizes_[size_class]; }
@@ -56,6 +58,7 @@ class SlabPlan {
   int64_t Cost(int block_bytes) const;
 
   int slab_bytes_ = 0;
+  int region_bytes_ = 0;
   std::vector<int> sizes_;  // Ascending.
 };
 
