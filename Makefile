@@ -29,11 +29,12 @@ DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done peer-sources chromium conda-llam
 RACES := Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed*:Policies/ModelTest.*/qevict0
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar c llama python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
-NEEDS_NVCC = $(if $(shell command -v nvcc),,kernels/cuda/runtime_device.cc)
+NVCC = $(shell command -v nvcc)
+NEEDS_NVCC = $(if $(NVCC),,kernels/cuda/runtime_device.cc bench/device_bench.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
-.PHONY: demo test test-cpp test-sanitize test-cuda test-gpu test-python test-races test-package \
-  test-arm test-llama test-long test-fresh test-vllm fuzz lint format bench bench-llama \
+.PHONY: demo test test-cpp test-sanitize test-cuda gpu-kit test-gpu test-python test-races test-package \
+  test-arm test-llama test-long test-fresh test-vllm fuzz lint format bench bench-gpu bench-llama \
   bench-quality install build build-sanitize build-races peer-sources chromium conda-llama clean
 .NOTPARALLEL:
 
@@ -58,7 +59,11 @@ test-sanitize: build-sanitize
 
 # Where there is an nvcc, building has compiled the kernels and refused any register spill. The
 # emulator needs none. The manager's suite is too slow on it to be sanitized as well.
-test-cuda: build build-sanitize
+test-cuda: build build-sanitize $(if $(NVCC),$(VENV)/cuda/.done)
+ifneq ($(NVCC),)
+	nvcc -I. -I$(VENV)/cuda/cutlass_library/source/include tests/cuda/cute_layouts.cu -o build/cute_layouts
+	build/cute_layouts
+endif
 	$(CTEST) build/release -L cuda -E 'EmulatedKernels|Emulator|Long'
 	$(CTEST) build/sanitize -R 'EmulatedKernels|Emulator'
 
@@ -81,8 +86,11 @@ test-long: build build-races install
 	$(call peer,llama.cpp,$(LLAMA_PROGRAMS))
 	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m long
 
-test-gpu:
-	scripts/test-gpu
+gpu-kit: install
+	PYTHON=$(BIN)/python JOBS=$(JOBS) scripts/gpu-kit build/gpu-kit
+
+test-gpu: gpu-kit
+	PYTHON=$(BIN)/python build/gpu-kit/run
 
 test-python: install $(VENV)/.dev $(VENV)/oldest/.done chromium
 	PYTHONPATH=$(abspath $(VENV))/oldest $(PARALLEL_PYTEST) tests/python/test_hf*.py
@@ -143,7 +151,7 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 
-bench: build install $(VENV)/quanto/.done
+bench: build install $(VENV)/quanto/.done bench-gpu
 	$(call peer,llama.cpp,ggml)
 	$(call peer,ik_llama.cpp,ggml)
 	cmake --build build/release -j $(JOBS) --target kvtide_bench kvtide_fork_bench
@@ -155,6 +163,12 @@ bench: build install $(VENV)/quanto/.done
 	@scripts/install-system time
 	$(BIN)/python bench/replay_bench.py
 	$(BIN)/python bench/sidecar_bench.py
+
+# What can be known of a GPU's speed without one.
+bench-gpu: build install $(if $(NVCC),$(VENV)/cuda/.done)
+	cmake --build build/release -j $(JOBS) --target kvtide_host_bench
+	build/release/bench/kvtide_host_bench
+	$(if $(NVCC),$(BIN)/python bench/gpu_model.py $(VENV)/cuda/nvidia/cu13/bin/nvdisasm)
 
 bench-llama: install $(VENV)/.dev
 	$(call peer,llama.cpp,llama-bench llama-perplexity llama-quantize)
@@ -225,6 +239,11 @@ conda-llama:
 	  echo "Installing conda-forge's llama.cpp into $(PEERS)/conda-forge"; \
 	  micromamba create --yes --quiet -p $(PEERS)/conda-forge -c conda-forge 'llama.cpp=9222=cpu*'; \
 	fi
+
+$(VENV)/cuda/.done: $(VENV)/.tools
+	@echo "Installing NVIDIA's CuTe headers and disassembler into $(@D)"
+	@$(PIP) --no-deps --upgrade --target $(@D) 'nvidia-cutlass~=4.2' 'nvidia-cuda-nvdisasm~=13.0'
+	@touch $@
 
 $(VENV)/quanto/.done: $(VENV)/.tools
 	@echo "Installing optimum-quanto, for transformers' QuantizedCache, into $(@D)"
