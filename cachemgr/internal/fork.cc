@@ -51,6 +51,7 @@ absl::StatusOr<std::unique_ptr<Sequence>> Fork(Sequence& parent) {
   auto fork = std::make_unique<Sequence>(parent.layout, parent.limits,
                                          parent.pool, parent.exact.store());
   fork->table = parent.table;
+  fork->table.NoteAllChanged();
   fork->exact = parent.exact;
   fork->policy = parent.policy->Clone();
   if (parent.memory->used_bytes() == 0) return fork;

@@ -219,7 +219,7 @@ void PageTable::SetBlocks(const Move& at, const WindowBlocks& blocks) {
   stored_windows_ +=
       (blocks != kNoBlocks ? 1 : 0) - (entry != kNoBlocks ? 1 : 0);
   const WindowBlocks old = std::exchange(entry, blocks);
-  if (owners_.has_value()) NoteOwner(at, old);
+  NoteOwner(at, old);
   Note(at);
 }
 
@@ -290,6 +290,7 @@ void PageTable::SetPins(std::vector<WindowRange> pins) {
 }
 
 void PageTable::NoteOwner(const Move& at, const WindowBlocks& old) {
+  if (!owners_.has_value()) return;
   const Window& entry = window(at);
   if (entry.rung == kHot) return;
   const BlockOwners::Owner owner = {static_cast<uint16_t>(at.layer),
@@ -317,6 +318,7 @@ void PageTable::ListOwners() {
 }
 
 bool PageTable::RelocateByOwner(const BlockMove& move) {
+  if (!owners_.has_value()) return false;
   const auto [l, h, index] = owners_->Of(move.from);
   const auto slot = head(l, h).Find(index);
   if (!slot.has_value()) return false;
@@ -334,7 +336,7 @@ void PageTable::Relocate(const Relocation& relocation) {
   if (!journals_.empty() && !owners_.has_value()) ListOwners();
   Relocation unknown;
   for (const BlockMove& move : relocation) {
-    if (!owners_.has_value() || !RelocateByOwner(move)) unknown.push_back(move);
+    if (!RelocateByOwner(move)) unknown.push_back(move);
   }
   if (!unknown.empty()) RelocateBySearch(RelocationMap(unknown));
 }

@@ -47,6 +47,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
 
   kernels::Backend& backend() const { return *backend_; }
   int64_t extent_bytes() const { return extent_bytes_; }
+  bool borrows() const { return memory_ == PoolOptions::Memory::kCaller; }
   int64_t held_bytes() const { return held_extents_ * extent_bytes_; }
 
   absl::Status CheckExtents(std::span<std::byte* const> extents) const;

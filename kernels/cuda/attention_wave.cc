@@ -11,15 +11,13 @@ namespace {
 
 constexpr int64_t kMostParts = LaunchData::kBytes / 8 / sizeof(Part);
 
-// With no more rows than this, warps do better to share out the windows.
-constexpr int kMostDecodeRows = 2 * kTileRows;
 // One sequence of 32,768 tokens and 8 KV heads at a tenth of its size then
 // decodes in about two thread blocks for each multiprocessor.
-constexpr int kDecodeSpanWindows = 24;
-constexpr int kMostDecodeSpans = 128;
+constexpr int64_t kDecodeSpanWindows = 24;
+constexpr int64_t kMostDecodeSpans = 128;
 // A prompt has its rows to fill the chip, and a span costs as much scratch as
 // 64 windows do.
-constexpr int kFewestPromptSpanWindows = 16;
+constexpr int64_t kFewestPromptSpanWindows = 16;
 constexpr int kPromptBlocksForEachMultiprocessor = 2;
 
 bool IsDecoding(const LayerJob& job) {
@@ -72,6 +70,30 @@ Part Describe(const LayerJob& job) {
       .most_demand = job.recall.most_demand};
   part.spec.rope = nullptr;
   return part;
+}
+
+int SpansOf(const LayerJob& job, const Part& part, int kind,
+            int multiprocessors) {
+  // Those of the longest table, if it is like the others.
+  int64_t slots = part.slots;
+  int64_t windows = CeilDiv<int64_t>(
+      job.kinds[kind] * slots, std::reduce(job.kinds.begin(), job.kinds.end()));
+  // What a sliding layer holds beyond its queries' reach must change no bit.
+  if (const int64_t reach = part.spec.sliding_window; reach > 0) {
+    windows = slots =
+        2 + (std::min<int64_t>(reach, part.first_position()) + part.tokens) /
+                part.spec.window_tokens;
+  }
+  if (part.decodes()) {
+    // Each thread should have only one slot to look at.
+    return static_cast<int>(std::min(
+        kMostDecodeSpans, std::max(CeilDiv(windows, kDecodeSpanWindows),
+                                   CeilDiv<int64_t>(slots, kThreads))));
+  }
+  return std::clamp(
+      kPromptBlocksForEachMultiprocessor * multiprocessors /
+          (part.fresh.keys.heads * part.blocks() * Bands(part.spec.value_dim)),
+      1, static_cast<int>(CeilDiv(windows, kFewestPromptSpanWindows)));
 }
 
 // The thread blocks that a kernel needs for each head of a part.
@@ -202,8 +224,7 @@ void AttentionWave::AttendReading(const LayerJob& job, const Part& part,
 
 void AttentionWave::Cut(const LayerJob& job, Part& part) const {
   const int64_t left = job.queries.tokens - part.first_token;
-  const int64_t block_tokens =
-      std::max(1, PromptRows(part.spec.key_dim) / part.group);
+  const int64_t block_tokens = std::max(1, part.block_rows() / part.group);
   const int64_t least_token_bytes =
       job.queries.heads *
       (part.slots * sizeof(WindowLogs) + part.spec.value_dim * sizeof(float));
@@ -220,27 +241,12 @@ void AttentionWave::Cut(const LayerJob& job, Part& part) const {
 
 void AttentionWave::Size(const LayerJob& job, int tokens, Part& part) const {
   part.tokens = tokens;
-  const bool decoding = part.rows() <= kMostDecodeRows;
-  part.block_rows = decoding ? kTileRows : PromptRows(part.spec.key_dim);
-  const int64_t entries = std::reduce(job.kinds.begin(), job.kinds.end());
   for (int kind = 0; kind < kKinds; ++kind) {
-    // Those of the longest table, if it is like the others.
-    const auto windows = static_cast<int>(
-        CeilDiv(int64_t{job.kinds[kind]} * part.slots, entries));
-    int spans = 0;
-    if (windows > 0 && decoding) {
-      // Each thread should have only one slot to look at.
-      spans = std::min(kMostDecodeSpans,
-                       std::max(CeilDiv(windows, kDecodeSpanWindows),
-                                CeilDiv(part.slots, kThreads)));
-    } else if (windows > 0) {
-      spans = std::clamp(kPromptBlocksForEachMultiprocessor *
-                             queue_.device().multiprocessors() /
-                             (part.fresh.keys.heads * part.blocks() *
-                              Bands(part.spec.value_dim)),
-                         1, CeilDiv(windows, kFewestPromptSpanWindows));
-    }
-    part.first_span[kind + 1] = part.first_span[kind] + spans;
+    part.first_span[kind + 1] =
+        part.first_span[kind] +
+        (job.kinds[kind] == 0
+             ? 0
+             : SpansOf(job, part, kind, queue_.device().multiprocessors()));
   }
 }
 

@@ -24,6 +24,8 @@ inline constexpr int kPromptWarps = 8;
 
 // A *row* is one query head of one token. A tensor core takes this many.
 inline constexpr int kTileRows = 16;
+// With no more rows than this, warps do better to share out the windows.
+inline constexpr int kMostDecodeRows = 2 * kTileRows;
 // A thread block takes at most this many of the values' channels, so that its
 // outputs fit its registers. A wider head is attended in several *bands*.
 inline constexpr int kBandChannels = 128;
@@ -152,12 +154,15 @@ struct Pick {
   const std::byte* exact = nullptr;
 };
 
-// Some of the tokens of a LayerJob. The windows of each kind are dealt out to
-// *spans*, which are attended apart and then merged: span s of n has the slots
-// s, s + n, and so on.
+// Some of the tokens of a LayerJob. The windows of each kind are dealt out in
+// turn to *spans*, which are attended apart and then merged. The deal begins at
+// the last slot, so old windows that no query sees change no bit.
 struct Part {
   constexpr int rows() const { return tokens * group; }  // Token-major.
-  constexpr int blocks() const { return CeilDiv(rows(), block_rows); }
+  constexpr bool decodes() const { return rows() <= kMostDecodeRows; }
+  // The rows of a block recall the same windows.
+  constexpr int block_rows() const { return PromptRows(spec.key_dim); }
+  constexpr int blocks() const { return CeilDiv(rows(), block_rows()); }
   constexpr int spans() const { return first_span[kKinds]; }
   constexpr int first_position() const { return position + first_token; }
 
@@ -165,10 +170,10 @@ struct Part {
   constexpr Kernel KernelOf(int kind) const {
     if (kind != kCodedKind && !(kind == kPlainKind && is_16_bit))
       return Kernel::kGeneral;
-    return block_rows == kTileRows ? Kernel::kDecode : Kernel::kPrompt;
+    return decodes() ? Kernel::kDecode : Kernel::kPrompt;
   }
   // The threads that tally one window.
-  constexpr int team() const { return block_rows == kTileRows ? 1 : kLanes; }
+  constexpr int team() const { return decodes() ? 1 : kLanes; }
 
   AttentionSpec spec;  // Without its rope.
   RopeTable rope;
@@ -182,7 +187,6 @@ struct Part {
   int opened = 0;    // The windows that the job begins.
   int first_token = 0;
   int tokens = 0;
-  int block_rows = 0;
   // The slots of the longest table, and one for the job's tokens that continue
   // a window.
   int slots = 0;

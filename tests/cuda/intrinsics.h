@@ -17,7 +17,8 @@
 #include "tests/cuda/warp_operations.h"
 
 #define KVTIDE_DEVICE inline
-#define KVTIDE_KERNEL(threads, blocks)
+// A program may also hold nvcc's kernels, which have the same names.
+#define KVTIDE_KERNEL(threads, blocks) static
 #define KVTIDE_UNROLL
 #define KVTIDE_NO_UNROLL
 

@@ -8,6 +8,7 @@ try:
     import transformers
 
     from kvtide.hf import TideCache
+    from kvtide.hf._hooks import cache_keyword
 except ImportError as error:
     print(f"Skipped: {error}")
     sys.exit(77)
@@ -16,7 +17,7 @@ except ImportError as error:
 @torch.no_grad()
 def logits(model, cache, ids):
     steps = [ids[:, :300], *ids[:, 300:].split(1, dim=1)]
-    outputs = [model(step, past_key_values=cache).logits for step in steps]
+    outputs = [model(step, **{cache_keyword(model): cache}).logits for step in steps]
     return torch.cat(outputs, dim=1).float()
 
 
@@ -24,7 +25,7 @@ def logits(model, cache, ids):
 def check_that_a_plain_step_does_not_wait(model, cache, ids):
     mask = torch.ones(1, ids.shape[1] + 1, dtype=torch.long, device="cuda")
     torch.cuda.set_sync_debug_mode("error")
-    model(ids[:, :1], attention_mask=mask, past_key_values=cache)
+    model(ids[:, :1], attention_mask=mask, **{cache_keyword(model): cache})
     torch.cuda.set_sync_debug_mode("default")
 
 

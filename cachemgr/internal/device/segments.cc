@@ -18,7 +18,9 @@ constexpr int64_t kAllocationBytes = 32 * kSegmentBytes;
 
 int64_t TableExtents(const Sequence& sequence, int64_t tokens) {
   const int64_t per_extent = sequence.pool.extent_bytes() / kSegmentBytes;
-  if (sequence.device == nullptr || per_extent == 0 || tokens == 0) return 0;
+  if (sequence.device == nullptr || !sequence.pool.borrows() ||
+      per_extent == 0 || tokens == 0)
+    return 0;
   const Layout& layout = *sequence.layout;
   int64_t heads = 0;
   int64_t most_heads = 0;

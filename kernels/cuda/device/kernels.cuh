@@ -16,8 +16,9 @@
 
 namespace kvtide::kernels::cuda {
 
+// These are static, since a test may hold both nvcc's and the emulator's.
 template <int D>
-KernelCode CodeOf(Kernel kernel) {
+static KernelCode CodeOf(Kernel kernel) {
   // The least that any GPU from sm_80 on gives a thread block.
   static_assert(sizeof(PromptShared<D>) <= 99 << 10);
   const KernelCode codes[kKernels] = {
@@ -36,7 +37,7 @@ KernelCode CodeOf(Kernel kernel) {
 }
 
 template <int Index = 0>
-KernelCode LookUp(Kernel kernel, int dim) {
+static KernelCode LookUp(Kernel kernel, int dim) {
   if constexpr (Index + 1 < std::ssize(kHeadDims)) {
     if (dim != kHeadDims[Index]) return LookUp<Index + 1>(kernel, dim);
   }

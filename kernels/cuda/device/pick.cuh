@@ -13,7 +13,8 @@
 
 namespace kvtide::kernels::cuda {
 
-using PickShared = float[PromptRows(0)];  // The log of each row's total.
+using PickShared =
+    float[PromptRows(kHeadDims[0])];  // The log of each row's total.
 
 // Over 1 if the window is worth recalling.
 KVTIDE_DEVICE float UrgeOf(const Head& head, int slot, int first_row,
@@ -40,8 +41,8 @@ void PickKernel(const void* items) {
   if (Block().y >= part.fresh.keys.heads || block >= part.blocks()) return;
   const Head head(part);
   const int entries = head.table.entries;
-  const int first_row = block * part.block_rows;
-  const int end_row = Min(first_row + part.block_rows, part.rows());
+  const int first_row = block * part.block_rows();
+  const int end_row = Min(first_row + part.block_rows(), part.rows());
   auto& log_totals = Shared<PickShared>();
   for (int row = first_row + Warp(); row < end_row; row += kWarps) {
     const SpanSums all = SumSpans(head, row);

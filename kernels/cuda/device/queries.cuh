@@ -27,6 +27,7 @@ struct QueryTile {
                           int place) {
     constexpr int kOwn = D / kLanes;
     const Tokens& queries = head.part.queries;
+    if (Lane() < kRowsAtOnce) Locate(head, row + Lane(), place + Lane());
     float numbers[kRowsAtOnce * kOwn] = {};
     KVTIDE_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
@@ -65,6 +66,19 @@ struct QueryTile {
     }
   }
 
+  // By one thread for each row.
+  KVTIDE_DEVICE void Locate(const Head& head, int row, int place) {
+    const AttentionSpec& spec = head.part.spec;
+    const int position = head.part.position + head.TokenOf(row);
+    lookup_spans[place] =
+        Max(0, static_cast<int>(spec.PageOf(position)) - kLookupPages) *
+        kPageTokens;
+    if (place == 0)
+      last_plain = spec.soft_cap > 0 ? -1 : position - kPageTokens + 1;
+    if (place == kTileRows - 1)
+      first_plain = static_cast<int>(spec.FirstVisible(position));
+  }
+
   // The lane's channel of a slice goes where slices.cuh has that of the keys.
   KVTIDE_DEVICE void Put(int row, int slice, Pack<uint32_t, Terms> number) {
     const int pair = Lane() % 8 / 2;
@@ -79,6 +93,11 @@ struct QueryTile {
   // For each 16 channels, the rows of four matrices for LoadMatrices.
   Pack<uint16_t, 8> steps[Terms][D / 16][kLanes];
   float factors[kTileRows];  // From a row's products to its logits.
+  // How many positions, after the first window, count in a row's look-up.
+  uint32_t lookup_spans[kTileRows];
+  // A whole window that begins between these needs neither mask nor cap.
+  int first_plain;
+  int last_plain;
 };
 
 }  // namespace kvtide::kernels::cuda

@@ -101,14 +101,6 @@ class WarpAttention {
     for (float& reference : gathered.references) reference = kNoLogit;
     const int own = Row(InQuad() % kRows);
     records_ = task.band == 0 && InQuad() < kRows && own < part.rows();
-    const int64_t page = part.spec.PageOf(part.position + head.TokenOf(own));
-    lookup_span_ = Max(0, static_cast<int>(page) - kLookupPages) * kPageTokens;
-    // In between these, every row sees all of a window.
-    const int first = part.position + head.TokenOf(first_row);
-    const int last =
-        part.position + head.TokenOf(first_row + Tiles * kTileRows - 1);
-    first_plain_ = static_cast<int>(part.spec.FirstVisible(last));
-    last_plain_ = part.spec.soft_cap > 0 ? -1 : first - kPageTokens + 1;
   }
 
   KVTIDE_DEVICE void MeetKeys(int slice, const Slice (&keys)[kTerms]) {
@@ -131,8 +123,8 @@ class WarpAttention {
     MarkPath<kWeighMark>();
     float factors[kRows];
     bool is_plain = window.tokens == kPageTokens &&
-                    window.position >= first_plain_ &&
-                    window.position <= last_plain_;
+                    window.position >= queries_[Tiles - 1].first_plain &&
+                    window.position <= queries_[0].last_plain;
     KVTIDE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       factors[r] = key_factor * queries_[r / 2].factors[r % 2 * 8 + Quad()];
@@ -289,7 +281,9 @@ class WarpAttention {
     gathered.sum += own[0];
     const int after_first_window =
         position - head_.part.spec.sink_tokens - kPageTokens;
-    if (static_cast<uint32_t>(after_first_window) < lookup_span_)
+    const int r = InQuad() % kRows;
+    if (static_cast<uint32_t>(after_first_window) <
+        queries_[r / 2].lookup_spans[r % 2 * 8 + Quad()])
       gathered.lookup += own[1];
     const float reference = gathered.OfOwnRow(gathered.references);
     const WindowLogs logs = {reference + Log2(own[0]),
@@ -300,10 +294,7 @@ class WarpAttention {
   const Head& head_;
   const int first_row_;
   const Queries* const queries_;
-  bool records_;          // Whether it is the one to write its own row's sums.
-  uint32_t lookup_span_;  // The positions that count in that row's look-up.
-  int first_plain_;
-  int last_plain_;
+  bool records_;  // Whether it is the one to write its own row's sums.
   float products_[Tiles][4][4] = {};
   uint32_t weights_[Tiles][2][kTerms][4];
 };

@@ -131,7 +131,7 @@ struct Task {
     const int blocks = CeilDiv(part.rows(), block_rows);
     first_row = Block().x % blocks * block_rows;
     end_row = Min(first_row + block_rows, part.rows());
-    block = first_row / part.block_rows;
+    block = first_row / part.block_rows();
     const int bands = Bands(part.spec.value_dim);
     band = Block().x / blocks % bands;
     offset = Block().x / blocks / bands;
@@ -150,7 +150,7 @@ struct Task {
   int block;  // The Part's block that has those rows.
   int band;
   int span = 0;
-  int offset;  // Its first slot.
+  int offset;  // How far its first slot is from the last.
   int stride = 0;
 };
 
@@ -165,10 +165,12 @@ KVTIDE_DEVICE int FirstSlice(const Task& task) {
 // By a warp. Once the picks are made, only the spans that they lie in change.
 KVTIDE_DEVICE bool IsDue(const Part& part, const Task& task) {
   if (task.kind < 0 || !part.picked) return task.kind >= 0;
+  const Head head(part);
   bool changes = false;
   for (int i = Lane(); i < part.most_picks; i += kLanes) {
-    const Pick pick = At(Head(part).PicksOf(task.block), i);
-    changes |= pick.exact != nullptr && pick.slot % task.stride == task.offset;
+    const Pick pick = At(head.PicksOf(task.block), i);
+    changes |= pick.exact != nullptr &&
+               (head.table.entries - pick.slot) % task.stride == task.offset;
   }
   return Ballot(changes) != 0;
 }
@@ -189,16 +191,17 @@ class Walk {
       : head_(head),
         task_(task),
         stride_(task.stride * walkers),
-        base_(task.offset + task.stride * walker - kLanes * stride_) {}
+        base_(head.table.entries - task.offset - task.stride * walker +
+              kLanes * stride_) {}
 
   // Gives its slot, or -1 at the end.
   KVTIDE_DEVICE int Next() {
     while (wanted_ == 0) {
-      if (base_ + kLanes * stride_ > head_.table.entries) return -1;
-      base_ += kLanes * stride_;
-      wanted_ = Ballot(Wants(base_ + Lane() * stride_));
+      if (base_ < kLanes * stride_) return -1;
+      base_ -= kLanes * stride_;
+      wanted_ = Ballot(Wants(base_ - Lane() * stride_));
     }
-    const int slot = base_ + LowestBit(wanted_) * stride_;
+    const int slot = base_ - LowestBit(wanted_) * stride_;
     wanted_ &= wanted_ - 1;
     MarkPath<kWalkMark>();
     return slot;
@@ -210,7 +213,7 @@ class Walk {
 
  private:
   KVTIDE_DEVICE bool Wants(int slot) const {
-    if (slot > head_.table.entries) return false;
+    if (slot < 0) return false;
     const Extent seers = head_.Seers(head_.ExtentAt(slot));
     const int group = head_.part.group;
     if (seers.tokens <= 0 || seers.position * group >= task_.end_row ||
