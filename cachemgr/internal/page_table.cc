@@ -292,7 +292,7 @@ void PageTable::SetPins(std::vector<WindowRange> pins) {
 void PageTable::NoteOwner(const Move& at, const WindowBlocks& old) {
   if (!owners_.has_value()) return;
   const Window& entry = window(at);
-  if (entry.rung == kHot) return;
+  if (entry.rung == kHot || entry.rung == kCold) return;
   const BlockOwners::Owner owner = {static_cast<uint16_t>(at.layer),
                                     static_cast<uint16_t>(at.head),
                                     entry.index};

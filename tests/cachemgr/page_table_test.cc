@@ -75,6 +75,16 @@ TEST_F(PageTableTest, AJournalHasOnlyWhatChanged) {
                           FieldsAre(0, 4 + 64, kCold, WindowBlocks{{12}})));
 }
 
+TEST_F(PageTableTest, BlocksMoveWhileADeletedWindowIsStillListed) {
+  table_.Grow(0, 4 + 32 * 2);
+  table_.journal(0).all = false;
+  table_.SetRung({0, 0, 0, kCold});
+  table_.SetRung({0, 0, 1, 3});
+  table_.SetBlocks({0, 0, 1}, {{10}});
+  table_.Relocate({{10, 99}});
+  EXPECT_EQ(table_.blocks({0, 0, 1}), WindowBlocks{{99}});
+}
+
 TEST(Pins, JoinAndSplit) {
   const auto pins = WithPin(WithPin({}, {2, 5}), {5, 9});
   EXPECT_THAT(pins, ElementsAre(FieldsAre(2, 9)));

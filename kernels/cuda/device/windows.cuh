@@ -17,7 +17,7 @@ KVTIDE_DEVICE int Min(int a, int b) { return a < b ? a : b; }
 KVTIDE_DEVICE int Max(int a, int b) { return a < b ? b : a; }
 
 KVTIDE_DEVICE TableEntry& EntryAt(const TableRef& table, uint32_t slot) {
-  return At(At(table.root).segments[slot / kSegmentEntries],
+  return At(At(At(table.root).segments.data(), slot / kSegmentEntries),
             slot % kSegmentEntries);
 }
 
