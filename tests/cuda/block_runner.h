@@ -17,7 +17,7 @@ namespace kvtide::test {
 struct Range {
   bool Holds(const void* address, size_t bytes) const {
     const auto at = reinterpret_cast<uintptr_t>(address);
-    return at >= start && at + bytes <= end;
+    return at >= start && at <= end && bytes <= end - at;
   }
 
   uintptr_t start = 0;

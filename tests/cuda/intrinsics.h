@@ -34,7 +34,9 @@ T& Shared() {
 
 template <typename T>
 T& At(T* array, int64_t index = 0) {
-  T* element = array + index;
+  // After a race, either may be any number.
+  T* element = std::bit_cast<T*>(std::bit_cast<uintptr_t>(array) +
+                                 static_cast<uintptr_t>(index) * sizeof(T));
   if (test::LikelyRange(element).Holds(element, sizeof(T)) &&
       reinterpret_cast<uintptr_t>(element) % alignof(T) == 0) {
     return *element;
