@@ -18,6 +18,19 @@ def kvtide_on_the_path(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
+@pytest.fixture(scope="session")
+def flush_log(tmp_path_factory):
+    library = tmp_path_factory.mktemp("preload") / "flush_log.so"
+    source = Path(__file__).with_name("flush_log.cc")
+    subprocess.run(["g++", "-shared", "-fPIC", source, "-o", library], check=True)
+    return library
+
+
+@pytest.fixture(autouse=True)
+def whole_output(monkeypatch, flush_log):
+    monkeypatch.setenv("LD_PRELOAD", str(flush_log), prepend=os.pathsep)
+
+
 def _folder(name):
     if name == "conda" and not BUILDS[name].exists():
         pytest.skip("conda-forge's llama.cpp is not installed")
