@@ -1,6 +1,6 @@
 // Preloaded into llama.cpp's programs. They print from a thread that they do
-// not wait for, so on a busy machine their last words are lost (llama.cpp's
-// issue 22142). This waits for it.
+// not wait for, so on a busy machine their last words are lost. This waits for
+// it.
 
 // Weak, since the programs that start them have no such log.
 struct common_log;
