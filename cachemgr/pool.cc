@@ -102,6 +102,14 @@ absl::Status Pool::AddExtents(std::span<std::byte* const> extents) const {
 
 int64_t Pool::held_bytes() const { return state_->held_bytes(); }
 
+void Pool::LimitBacking(int64_t bytes) const {
+  state_->backing_quota().limit_bytes = bytes;
+}
+
+int64_t Pool::backing_bytes() const {
+  return state_->backing_quota().used_bytes;
+}
+
 std::string Pool::kernels() const {
   return std::string(state_->backend().name());
 }

@@ -63,6 +63,12 @@ class Pool {
   // The size of the extents that caches hold now. What forks share counts once.
   int64_t held_bytes() const;
 
+  // Internal: limits the exact pages that all its caches keep in backing
+  // stores, and tells their size. What forks share counts once. Steps that run
+  // at once can pass the limit by what they are writing.
+  void LimitBacking(int64_t bytes) const;
+  int64_t backing_bytes() const;
+
   // The kernels in use, such as "avx2" or "cuda".
   std::string kernels() const;
   // "cpu" or "cuda:N".

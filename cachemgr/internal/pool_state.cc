@@ -51,7 +51,8 @@ absl::StatusOr<std::shared_ptr<BackingStore>> PoolState::OpenBacking(
     const std::string& where) {
   if (where.empty()) return nullptr;
   if (where == kMemoryBacking) {
-    return std::make_shared<BackingStore>(NewMemoryMedium(*backend_));
+    return std::make_shared<BackingStore>(NewMemoryMedium(*backend_),
+                                          backing_quota_);
   }
   std::error_code ignored;
   const std::string directory = std::filesystem::absolute(where, ignored);
@@ -61,7 +62,8 @@ absl::StatusOr<std::shared_ptr<BackingStore>> PoolState::OpenBacking(
     if (auto store = mounts_[directory].lock()) return store;
   }
   KVTIDE_ASSIGN_OR_RETURN(auto medium, NewFileMedium(where));
-  auto store = std::make_shared<BackingStore>(std::move(medium));
+  auto store =
+      std::make_shared<BackingStore>(std::move(medium), backing_quota_);
   Mount(directory, store);
   return store;
 }

@@ -70,6 +70,7 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   // name the same directory share one, and so one file and one thread.
   absl::StatusOr<std::shared_ptr<BackingStore>> OpenBacking(
       const std::string& where);
+  BackingQuota& backing_quota() const { return *backing_quota_; }
   // Makes `store` that of the absolute path `directory`, while it lives.
   void Mount(const std::string& directory,
              const std::shared_ptr<BackingStore>& store);
@@ -81,6 +82,8 @@ class PoolState : public std::enable_shared_from_this<PoolState> {
   const int64_t extent_bytes_;
   const int64_t max_bytes_;
   const PoolOptions::Memory memory_;
+  const std::shared_ptr<BackingQuota> backing_quota_ =
+      std::make_shared<BackingQuota>();
   std::atomic<int64_t> held_extents_ = 0;
   std::atomic<int64_t> scratch_bytes_ = 0;
   std::atomic<int> calls_ = 0;

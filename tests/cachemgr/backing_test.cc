@@ -112,6 +112,27 @@ TEST(Backing, AFullStoreLeavesWindowsWithNoExactPage) {
   EXPECT_EQ(cache.stats().backing_faults, 0);
 }
 
+TEST(Backing, ThePoolsLimitIsSharedAndCountsWhatForksShareOnce) {
+  Cache first = NewCache(AllCoarse());
+  const Pool& pool = first.pool();
+  pool.LimitBacking(12 * kPageBytes);
+  Story().Tell(first, 300, 150, 0);
+  const int64_t bytes = first.stats().backing_bytes;
+  ASSERT_GT(bytes, 6 * kPageBytes);
+  Cache fork = first.Fork().value();
+  EXPECT_EQ(pool.backing_bytes(), bytes);
+
+  Cache second = Cache::Create(AllCoarse(), pool).value();
+  const std::string snapshot = first.Save().value();
+  EXPECT_EQ(second.Restore(snapshot).code(), StatusCode::kResourceExhausted);
+  Story().Tell(second, 300, 150, 0);
+  EXPECT_EQ(second.stats().backing_bytes, 12 * kPageBytes - bytes);
+
+  for (Cache* cache : {&first, &fork, &second}) cache->Reset();
+  EXPECT_EQ(pool.backing_bytes(), 0);
+  EXPECT_THAT(second.Restore(snapshot), IsOk());
+}
+
 TEST(Backing, AFullStoreDeletesAndPinsRestoreBits) {
   CacheOptions options = OneHead("128KiB");
   options.backing_limit = std::to_string(40 * kPageBytes);

@@ -143,6 +143,31 @@ TEST_F(DeviceTest, ACacheInLentExtentsAllocatesNoTables) {
   EXPECT_GT(cache.stats().demotions, 0);
 }
 
+TEST_F(DeviceTest, ACacheInAPoolOfLentExtentsKeepsItsTablesThere) {
+  constexpr int64_t kExtentBytes = 32 << 10;
+  const Pool pool =
+      Rig(kernels::cuda::MakeBackend(NewEmulatedDevice(emulation_)).value(),
+          {.memory = PoolOptions::Memory::kCaller,
+           .extent_bytes = kExtentBytes})
+          .pool();
+  const Buffer memory = Buffer::Create(pool, 100 * kExtentBytes).value();
+  Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();
+  for (int64_t i = 0; i < cache.ExtentsFor(600).value(); ++i) {
+    std::byte* extent = memory.data() + i * kExtentBytes;
+    ASSERT_THAT(pool.AddExtents({&extent, 1}), IsOk());
+  }
+  while (cache.tokens_seen() < 600) {
+    Call call = Gaussian(cache, 50);
+    const AttendRequest request = call.For(cache);
+    const int64_t before = emulation_.allocations;
+    ASSERT_THAT(pool.Attend(0, {&request, 1}), testing::Each(IsOk()));
+    EXPECT_EQ(emulation_.allocations - before, cache.tokens_seen() == 50);
+    ASSERT_THAT(call.Fetch(), IsOk());
+  }
+  cache.Reset();
+  EXPECT_EQ(pool.held_bytes(), 0);
+}
+
 TEST_F(DeviceTest, AStreamThatIsBeingCapturedIsRefusedAndNothingChanges) {
   Cache cache = NewCache("adaptive", 150);
   Call call = Gaussian(cache, 3);

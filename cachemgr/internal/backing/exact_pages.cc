@@ -60,6 +60,11 @@ int64_t ExactPages::scratch_bytes() const {
 }
 
 bool ExactPages::HasRoom(int layer) const {
+  return WithinLimit(layer) &&
+         leaving_bytes_ + PageBytes(layer) <= store_->free_bytes();
+}
+
+bool ExactPages::WithinLimit(int layer) const {
   return store_ != nullptr && bytes_ + PageBytes(layer) <= limit_bytes_;
 }
 
@@ -98,7 +103,8 @@ WindowView ExactPages::ViewAt(int layer, TokenRun run,
 
 void ExactPages::Keep(const WindowId& id, const WindowView& hot) {
   const int size = PageBytes(id.layer);
-  if ((std::ssize(leaving_) + 1) * size > kMostLeavingBytes) Commit();
+  if (leaving_bytes_ + size > kMostLeavingBytes) Commit();
+  leaving_bytes_ += size;
   const std::span page = leaving_.emplace_back(id, size).second;
   backend_->Download(page.first(hot.keys.row_bytes * hot.tokens),
                      hot.keys.codes);
@@ -113,6 +119,7 @@ void ExactPages::Keep(const WindowId& id, const WindowView& hot) {
 void ExactPages::Commit() {
   if (leaving_.empty()) return;
   backend_->Synchronize();
+  leaving_bytes_ = 0;
   for (auto& [id, page] : std::exchange(leaving_, {})) {
     entries_[id.layer][id.head].insert(
         Place(id), {id.index, store_->Put(std::move(page))});

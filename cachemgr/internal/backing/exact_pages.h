@@ -55,6 +55,8 @@ class ExactPages {
   int PageBytes(int layer) const {
     return layout_->layers[layer].hot().total_bytes();
   }
+  // For one more page: within this sequence's limit, and the pool's as well.
+  bool WithinLimit(int layer) const;
   bool HasRoom(int layer) const;
   const Entry* Find(const WindowId& id) const;
   bool Has(const WindowId& id) const { return Find(id) != nullptr; }
@@ -115,6 +117,7 @@ class ExactPages {
   // By layer and head, in order of index. Empty if there is no store.
   std::vector<std::vector<std::vector<Entry>>> entries_;
   std::vector<std::pair<WindowId, std::vector<std::byte>>> leaving_;
+  int64_t leaving_bytes_ = 0;
   WindowIndex index_;
   std::vector<std::byte> room_;
   int64_t bytes_ = 0;

@@ -36,6 +36,7 @@ BackingStore::~BackingStore() {
 int64_t BackingStore::Place(int size) {
   const std::lock_guard lock(mutex_);
   ++records_;
+  quota_->used_bytes += size;
   if (std::vector<int64_t>& holes = holes_[size]; !holes.empty()) {
     const int64_t offset = holes.back();
     holes.pop_back();
@@ -58,6 +59,7 @@ void BackingStore::Release(const Record& record) {
     kept_.erase(*record.kept_);
   }
   holes_[record.size_].push_back(record.offset_);
+  quota_->used_bytes -= record.size_;
   if (--records_ > 0) return;
   changed_.wait(lock, [&] { return queue_.empty() || records_ > 0; });
   if (records_ > 0) return;

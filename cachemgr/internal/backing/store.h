@@ -21,6 +21,12 @@
 
 namespace kvtide::internal {
 
+// What the stores of one pool hold together, and may.
+struct BackingQuota {
+  std::atomic<int64_t> used_bytes = 0;
+  std::atomic<int64_t> limit_bytes = INT64_MAX;
+};
+
 // Immutable, checksummed records on a medium. The caches of a pool share one
 // store for each place. A record that fails is lost for good, and the first
 // such failure is told on standard error. Thread-safe; no lock is held while
@@ -56,12 +62,18 @@ class BackingStore {
     std::optional<std::list<Kept>::iterator> kept_;  // Under the store's mutex.
   };
 
-  explicit BackingStore(std::unique_ptr<Medium> medium)
-      : medium_(std::move(medium)) {}
+  explicit BackingStore(
+      std::unique_ptr<Medium> medium,
+      std::shared_ptr<BackingQuota> quota = std::make_shared<BackingQuota>())
+      : medium_(std::move(medium)), quota_(std::move(quota)) {}
   BackingStore(const BackingStore&) = delete;
   BackingStore& operator=(const BackingStore&) = delete;
   ~BackingStore();
 
+  // What is left of the quota, which Put does not check.
+  int64_t free_bytes() const {
+    return quota_->limit_bytes - quota_->used_bytes;
+  }
   // At most kMediumChunkBytes. A file is written to later.
   std::shared_ptr<Record> Put(std::vector<std::byte> bytes);
   // Nothing if it is lost. The bytes are in `room`, which has their size, or
@@ -110,6 +122,7 @@ class BackingStore {
   void WriteQueued();
 
   const std::unique_ptr<Medium> medium_;
+  const std::shared_ptr<BackingQuota> quota_;
   std::atomic<int64_t> losses_ = 0;
   std::atomic<int64_t> most_kept_bytes_ = 0;
   bool inherited_ = false;

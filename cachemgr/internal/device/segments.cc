@@ -44,13 +44,20 @@ Segments::~Segments() {
   for (std::byte* memory : allocated_) {
     sequence_.backend().Free(memory, kAllocationBytes);
   }
+  for (std::byte* extent : pooled_) sequence_.pool.ReturnExtent(extent);
+}
+
+std::byte* Segments::TakeLentExtent() {
+  if (!sequence_.memory->borrowed().empty())
+    return sequence_.memory->DetachBorrowed();
+  const auto taken = sequence_.pool.TakeExtents(1);
+  return taken.ok() ? pooled_.emplace_back(taken->front()) : nullptr;
 }
 
 absl::Status Segments::Reserve(int64_t count, int64_t tokens) {
   while (std::ssize(spare_) < count) {
-    std::byte* const extent = extents_ < TableExtents(sequence_, tokens)
-                                  ? sequence_.memory->DetachBorrowed()
-                                  : nullptr;
+    std::byte* const extent =
+        extents_ < TableExtents(sequence_, tokens) ? TakeLentExtent() : nullptr;
     if (extent != nullptr) {
       ++extents_;
       Add(extent, sequence_.pool.extent_bytes());

@@ -14,8 +14,9 @@ namespace kvtide::internal {
 // its pages, on the way to `tokens`.
 int64_t TableExtents(const Sequence& sequence, int64_t tokens);
 
-// The memory of a sequence's tables on a device. If the sequence has borrowed
-// extents it takes some of those, since their lender may have left no other.
+// The memory of a sequence's tables on a device. Where memory is lent, to the
+// sequence or to its pool, it takes some of that, since the lender may have
+// left no other.
 class Segments {
  public:
   explicit Segments(Sequence& sequence) : sequence_(sequence) {}
@@ -33,11 +34,13 @@ class Segments {
   int64_t allocated_bytes() const;
 
  private:
+  std::byte* TakeLentExtent();  // Null if there is none.
   void Add(std::byte* memory, int64_t bytes);
 
   Sequence& sequence_;
   std::vector<std::byte*> spare_;
   std::vector<std::byte*> allocated_;
+  std::vector<std::byte*> pooled_;
   int64_t extents_ = 0;
 };
 

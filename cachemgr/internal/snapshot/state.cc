@@ -48,8 +48,10 @@ void WriteExactPages(ExactPages& exact, SnapshotWriter& writer) {
   writer(uint8_t{kEnd}, recalls, read_bytes, faults);
 }
 
-bool ReadExactPages(SnapshotReader& reader, const PageTable& table,
-                    ExactPages& exact) {
+absl::Status ReadExactPages(SnapshotReader& reader, const PageTable& table,
+                            ExactPages& exact) {
+  const absl::Status corrupt =
+      CorruptSnapshot("its exact pages do not match its table");
   for (uint8_t mark = kEnd; reader(mark), mark != kEnd;) {
     WindowId id;
     int64_t recalls = 0;
@@ -58,11 +60,16 @@ bool ReadExactPages(SnapshotReader& reader, const PageTable& table,
     if (mark == kInIndex) reader(wanted_until);
     const bool placed = mark == kInIndex ? CanBeIndexed(table, id)
                                          : FullWindow(table, id) != nullptr;
-    if (!placed || !exact.Wants(id) || !IsCount(recalls) ||
-        !IsCount(wanted_until))
-      return false;
+    if (!placed || !exact.WithinLimit(id.layer) || exact.Has(id) ||
+        !IsCount(recalls) || !IsCount(wanted_until))
+      return corrupt;
+    if (!exact.HasRoom(id.layer)) {
+      return absl::ResourceExhaustedError(
+          "the snapshot's exact pages would pass the limit of the pool's "
+          "backing stores; release a cache");
+    }
     const auto page = reader.Bytes(exact.PageBytes(id.layer));
-    if (!reader.ok()) return false;
+    if (!reader.ok()) return corrupt;
     exact.Adopt(id, page, recalls);
     if (mark != kInIndex) continue;
     const TokenRun run = table.RunOf(id.layer, {.index = id.index});
@@ -71,8 +78,9 @@ bool ReadExactPages(SnapshotReader& reader, const PageTable& table,
   }
   auto& [recalls, read_bytes, faults] = exact.counts();
   reader(recalls, read_bytes, faults);
-  return reader.ok() && IsCount(recalls) && IsCount(read_bytes) &&
-         IsCount(faults);
+  const bool whole =
+      reader.ok() && IsCount(recalls) && IsCount(read_bytes) && IsCount(faults);
+  return whole ? absl::OkStatus() : corrupt;
 }
 
 // Its pages alone must fit. If this release charges more for the rest than the
@@ -131,9 +139,9 @@ absl::Status ReadState(SnapshotReader& reader, Sequence& sequence) {
   KVTIDE_RETURN_IF_ERROR(RestorePolicy(saved, *sequence.policy));
   KVTIDE_ASSIGN_OR_RETURN(sequence.table,
                           RestoreTable(std::move(saved), layout));
-  if (sequence.exact.store() != nullptr &&
-      !ReadExactPages(reader, sequence.table, sequence.exact)) {
-    return CorruptSnapshot("its exact pages do not match its table");
+  if (sequence.exact.store() != nullptr) {
+    KVTIDE_RETURN_IF_ERROR(
+        ReadExactPages(reader, sequence.table, sequence.exact));
   }
   KVTIDE_RETURN_IF_ERROR(ReadPages(reader, sequence));
   const Limits limits = sequence.limits;
