@@ -9,6 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q
 # One worker a core, so torch needs no threads of its own.
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(PYTEST) -p xdist -n $(JOBS) --dist worksteal
+VLLM_PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(VENV)/vllm/bin/python -m pytest -q
 OLDEST_TRANSFORMERS := 5.17.0
 
 BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
@@ -121,7 +122,8 @@ test-vllm: install $(VENV)/vllm/.done
 	rm -rf build/wheel
 	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation -Cbuild-dir=build/release -w build/wheel .
 	$(VENV)/vllm/bin/python -m pip install --quiet --no-deps --force-reinstall build/wheel/*.whl
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(VENV)/vllm/bin/python -m pytest -q tests/vllm
+	TRITON_INTERPRET=1 $(VLLM_PYTEST) tests/vllm/gpu_runner
+	$(VLLM_PYTEST) tests/vllm --ignore tests/vllm/gpu_runner
 
 # What it finds lands in testdata/fuzz, where test-cpp reruns it.
 fuzz: $(VENV)/.dev

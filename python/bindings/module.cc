@@ -112,11 +112,11 @@ Failures Attend(const Pool& pool, int layer,
 }
 
 // The same for arrays that hold the whole batch. A row is a cache, and the
-// start and count of its tokens. It raises the first failure.
-void AttendPacked(const Pool& pool, int layer,
-                  const std::vector<std::tuple<Cache*, int64_t, int64_t>>& rows,
-                  nb::handle q, nb::handle k, nb::handle v, nb::handle out,
-                  uintptr_t stream) {
+// start and count of its tokens.
+Failures AttendPacked(
+    const Pool& pool, int layer,
+    const std::vector<std::tuple<Cache*, int64_t, int64_t>>& rows, nb::handle q,
+    nb::handle k, nb::handle v, nb::handle out, uintptr_t stream) {
   BorrowedArrays arrays(pool.device());
   const Tokens queries = arrays.Read("queries", q);
   const KeyValues fresh = {arrays.Read("keys", k), arrays.Read("values", v)};
@@ -134,16 +134,15 @@ void AttendPacked(const Pool& pool, int layer,
                          fresh.values.SliceTokens(start, count)},
                         output.SliceTokens(start, count)});
   }
-  for (const auto& [row, status] : Run(pool, layer, requests, stream))
-    Check(status);
+  return Run(pool, layer, requests, stream);
 }
 
-void AddExtents(Cache& cache, const std::vector<uintptr_t>& addresses) {
+void AddExtents(const Pool& pool, const std::vector<uintptr_t>& addresses) {
   std::vector<std::byte*> extents(addresses.size());
   std::ranges::transform(addresses, extents.begin(), [](uintptr_t address) {
     return std::bit_cast<std::byte*>(address);
   });
-  Check(cache.AddExtents(extents));
+  Check(pool.AddExtents(extents));
 }
 
 template <typename Options>
@@ -232,7 +231,10 @@ void BindCache(nb::module_& m) {
       .def("attend_packed", AttendPacked)
       .def("mark", &Pool::Mark, WithoutGil())
       .def("reached", &Pool::Reached, WithoutGil())
+      .def("add_extents", AddExtents)
       .def("held_bytes", &Pool::held_bytes)
+      .def("limit_backing", &Pool::LimitBacking)
+      .def("backing_bytes", &Pool::backing_bytes)
       .def("kernels", &Pool::kernels)
       .def("device", &Pool::device);
   nb::class_<Cache>(m, "Cache")
@@ -246,7 +248,6 @@ void BindCache(nb::module_& m) {
       .def("set_budget", Checked(&Cache::SetBudget), WithoutGil())
       .def(
           "fork", [](const Cache& c) { return Unwrap(c.Fork()); }, WithoutGil())
-      .def("add_extents", AddExtents)
       .def("extents_for",
            [](const Cache& c, int64_t tokens) {
              return Unwrap(c.ExtentsFor(tokens));

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import openai
 
@@ -42,36 +43,71 @@ def use_plain_cpu():
         GLOO_SOCKET_IFNAME="lo",
         VLLM_CPU_OMP_THREADS_BIND="nobind",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_CACHE_ROOT=str(folder / "cache"),
     )
+    if os.environ.get("TRITON_INTERPRET"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then takes Triton with no driver.
 
 
 @contextlib.contextmanager
-def engine(budget, blocks, **settings):
+def engine(model, budget, pool_bytes, **settings):
+    """Settings in capitals are kvtide's variables."""
     import vllm
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    os.environ["KVTIDE_BUDGET"] = budget
+    variables = {name: str(settings.pop(name)) for name in list(settings) if name.isupper()}
     defaults = {
         "dtype": "float32",
-        "worker_cls": "kvtide.vllm.Worker",
-        "enforce_eager": True,
-        "enable_prefix_caching": False,
-        "kv_cache_memory_bytes": (blocks + 1) * BLOCK_BYTES,  # Block 0 is reserved.
+        "enforce_eager": True,  # For a quick start.
+        "kv_cache_memory_bytes": pool_bytes,
         "max_model_len": 4352,
         "max_num_batched_tokens": 256,
     }
-    llm = vllm.LLM(MODEL, **defaults | settings)
-    try:
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
+    with mock.patch.dict(os.environ, variables, KVTIDE_BUDGET=budget):
+        try:
+            llm = vllm.LLM(model, **defaults | settings)
+            try:
+                yield llm
+            finally:
+                llm.llm_engine.engine_core.shutdown()
+        finally:
+            cleanup_dist_env_and_memory()
+
+
+def greedy(count, **options):
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=count, **options)
+
+
+def prompts(*token_lists):
+    return [{"prompt_token_ids": tokens} for tokens in token_lists]
+
+
+def scheduler(llm):
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def settle(llm):
+    """Steps until the workers have heard of the last requests, and gives each one's statistics."""
+    core = llm.llm_engine.engine_core.engine_core
+    while core.scheduler.has_requests() or core.batch_queue:
+        llm.llm_engine.step()
+    return llm.collective_rpc("kvtide_stats")
+
+
+def assert_all_is_free(llm):
+    assert all(stats["caches"] == 0 for stats in settle(llm))
+    assert scheduler(llm).kv_cache_manager.usage == 0
+    assert llm.reset_prefix_cache()
+    for stats in settle(llm):
+        assert stats["checkpoints"] == stats["held_bytes"] == stats["backing_bytes"] == 0
 
 
 class Serve:
     """`vllm serve` on loopback."""
 
-    def __init__(self, folder, *flags, **environment):
+    def __init__(self, folder, *flags, pool_bytes=64 * BLOCK_BYTES, **environment):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self._port = probe.getsockname()[1]
@@ -83,7 +119,7 @@ class Serve:
         line += ["--host", "127.0.0.1", "--port", self._port, "--max-model-len", 2048]
         line += [
             "--kv-cache-memory-bytes",
-            64 * BLOCK_BYTES,
+            pool_bytes,
             "--enable-prompt-tokens-details",
             *flags,
         ]
@@ -95,9 +131,8 @@ class Serve:
                 env=os.environ | environment,
                 start_new_session=True,
             )
-        self.client = openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self._port}/v1", api_key="none", max_retries=0
-        )
+        self.url = f"http://127.0.0.1:{self._port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     @property
     def log(self):
@@ -105,7 +140,7 @@ class Serve:
 
     def metric(self, name):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        lines = opener.open(f"http://127.0.0.1:{self._port}/metrics").read().decode().splitlines()
+        lines = opener.open(f"{self.url}/metrics").read().decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
     def __enter__(self):

@@ -6,13 +6,24 @@ import sys
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm.config import KVEventsConfig
 
-from engines import HANDBOOK, MODEL, engine
+from engines import (
+    BLOCK_BYTES,
+    HANDBOOK,
+    MODEL,
+    assert_all_is_free,
+    engine,
+    greedy,
+    prompts,
+    scheduler,
+    settle,
+)
 from kvtide.hf import TideCache
 from kvtide.hf._runner import Runner
 
 TIGHT = "4608KiB"  # A tenth of 2,048 tokens.
+OLD_FLAGS = {"worker_cls": "kvtide.vllm.Worker", "enable_prefix_caching": False}
 
 
 @pytest.fixture(scope="module")
@@ -25,30 +36,14 @@ def text(runner):
     return runner.encode(HANDBOOK)
 
 
-def greedy(count, **options):
-    return SamplingParams(temperature=0, max_tokens=count, **options)
-
-
-def prompts(*token_lists):
-    return [{"prompt_token_ids": tokens} for tokens in token_lists]
-
-
-def scheduler(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler
-
-
-def assert_all_is_free(llm):
-    llm.llm_engine.step()  # It tells the worker of the last requests.
-    assert scheduler(llm).kv_cache_manager.usage == 0
-    assert llm.collective_rpc("kvtide_stats")[0]["caches"] == 0
-
-
 def test_mixed_batches_preemption_and_aborts_give_transformers_tokens(runner, text):
     lists = [
         text[start : start + size] for start, size in ((0, 290), (400, 7), (500, 90), (700, 58))
     ]
     expected = [runner.answer(runner.stock_cache(), tokens, 40) for tokens in lists]
-    with engine("200%", 23, max_model_len=384, max_num_batched_tokens=64) as llm:
+    with engine(
+        MODEL, "200%", 24 * BLOCK_BYTES, max_model_len=384, max_num_batched_tokens=64, **OLD_FLAGS
+    ) as llm:
         inner, requests = llm.llm_engine, {}
         for name, prompt in enumerate(prompts(*lists)):
             inner.add_request(str(name), prompt, greedy(40))
@@ -72,7 +67,7 @@ class TestUnderATightBudget:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls):
-        with engine(TIGHT, cls.POOL_BLOCKS) as llm:
+        with engine(MODEL, TIGHT, cls.POOL_BLOCKS * BLOCK_BYTES) as llm:
             yield llm
 
     def test_log_probabilities_are_those_of_tidecache(self, llm, runner, text):
@@ -118,16 +113,42 @@ class TestUnderATightBudget:
         assert_all_is_free(llm)
 
 
+@pytest.mark.parametrize("budget", ["10%", "110%"])
+def test_sixteen_requests_read_one_document_once_and_share_its_pages(budget, runner, text):
+    document = [*text, *reversed(text)][:4096]
+    questions = [runner.encode(f"{chr(65 + i)}) What does part {i} say?") for i in range(16)]
+    with engine(MODEL, budget, 512 * BLOCK_BYTES, max_num_batched_tokens=2048) as llm:
+        inner, cached, most = llm.llm_engine, {}, {"caches": 0}
+        for i, question in enumerate(questions):
+            inner.add_request(str(i), prompts(document + question)[0], greedy(16, ignore_eos=True))
+        while inner.has_unfinished_requests():
+            cached |= {output.request_id: output.num_cached_tokens for output in inner.step()}
+            if (stats := llm.collective_rpc("kvtide_stats")[0])["caches"] >= most["caches"]:
+                most = stats
+        assert sorted(cached.values()) == [0] + [4096] * 15
+        copies = most["hot_bytes"] + most["warm_bytes"] + most["overhead_bytes"]
+        print(f"the pool holds {most['held_bytes'] / copies:.1%} of sixteen copies")
+        assert most["caches"] == 16
+        assert most["held_bytes"] < copies / 2
+        assert settle(llm)[0]["restarts"] == 0
+        assert_all_is_free(llm)
+
+
 @pytest.mark.parametrize(
     ("settings", "remedy"),
     [
-        ({"enable_prefix_caching": True}, "add --no-enable-prefix-caching"),
-        ({"enforce_eager": False}, "add --enforce-eager"),
-        ({"worker_cls": "auto"}, "add --worker-cls kvtide.vllm.Worker"),
+        ({"worker_cls": "vllm.v1.worker.cpu_worker.CPUWorker"}, "give no --worker-cls"),
+        ({"pipeline_parallel_size": 2}, "use no pipeline or context parallelism"),
+        ({"kv_offloading_size": 1}, "use no other KV connector or offloading"),
+        ({"kv_cache_dtype": "fp8"}, "use KVTIDE_KV_TYPES"),
+        ({"kv_events_config": KVEventsConfig(True, "null")}, "turn KV cache events off"),
     ],
 )
 def test_what_cannot_work_is_refused_at_start_up(settings, remedy):
-    with pytest.raises(ValueError, match=remedy), engine("10%", 64, **settings):
+    with (
+        pytest.raises(ValueError, match=remedy),
+        engine(MODEL, "10%", 64 * BLOCK_BYTES, **settings),
+    ):
         pass
 
 

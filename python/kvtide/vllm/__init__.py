@@ -24,16 +24,9 @@ def _register() -> None:
     if not _os.environ.get("KVTIDE_BUDGET"):
         return
     _check_version()
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+    from kvtide.vllm._install import install
 
-    from kvtide.vllm._settings import read_settings
-
-    read_settings()  # A bad option is refused before the model loads.
-    # The CPU platform resolves no other name than its own.
-    for name in (AttentionBackendEnum.CPU_ATTN, AttentionBackendEnum.CUSTOM):
-        register_backend(name, "kvtide.vllm._backend.Backend")
-    KVConnectorFactory.register_connector("kvtide", "kvtide.vllm._connector", "Connector")
+    install()
 
 
 def __getattr__(name: str) -> _Any:

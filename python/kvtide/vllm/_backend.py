@@ -1,6 +1,7 @@
 """The attention backend: one call into the library for each layer serves the whole batch."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +16,44 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvtide._options import Layer
-from kvtide.vllm._requests import Requests, Rows
-from kvtide.vllm._settings import check_config, read_settings
+from kvtide.vllm._caches import Caches
+from kvtide.vllm._config import check_config
 
 # A block of so many tokens holds any page, and is small enough to waste little of a budget.
 BLOCK_TOKENS = 32
+
+
+@dataclasses.dataclass
+class Rows:
+    """Where each request of a batch lies in the step's arrays."""
+
+    starts: list[int]  # Of each one's tokens, and then their end.
+    lengths: list[int]  # Of each sequence, with those tokens.
+
+
+class Batch:
+    """The requests of the step in progress. It has none while vLLM warms up or captures."""
+
+    def __init__(self, caches: Caches) -> None:
+        self._caches = caches
+        self._requests: Sequence[str] = ()
+        self.layers_attended = 0
+
+    def begin(self, requests: Sequence[str]) -> None:
+        self._requests, self.layers_attended = requests, 0
+
+    def end(self) -> None:
+        self._requests = ()
+
+    def attend(self, layer: int, rows: Rows, *arrays: torch.Tensor) -> None:
+        if not self._requests:
+            return
+        if self.layers_attended == 0:
+            for row, request in enumerate(self._requests):
+                start, count = rows.starts[row], rows.starts[row + 1] - rows.starts[row]
+                self._caches.match(request, rows.lengths[row] - count, start, count)
+        self.layers_attended += 1
+        self._caches.attend(layer, *arrays)
 
 
 class Builder(AttentionMetadataBuilder):
@@ -27,6 +61,10 @@ class Builder(AttentionMetadataBuilder):
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # Then the host does not yet know how many of the last step's drafts were rejected.
+        self._lags = vllm_config.scheduler_config.async_scheduling and bool(
+            vllm_config.speculative_config
+        )
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -34,18 +72,13 @@ class Builder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         if batch.causal is not True:
             raise ValueError("the attention is not causal, and kvtide attends only causally")
-        # All these are on the host, so nothing waits for a GPU. With no speculation, the upper
-        # bound on a length is exact.
-        count = len(batch.req_idx)
-        return Rows(
-            indices=batch.req_idx.tolist(),
-            starts=batch.query_start_loc_cpu[: count + 1].tolist(),
-            lengths=batch.seq_lens_cpu_upper_bound[:count].tolist(),
-        )
+        # Only this can wait for a GPU.
+        lengths = batch.seq_lens if self._lags else batch.seq_lens_cpu_upper_bound
+        return Rows(batch.query_start_loc_cpu.tolist(), lengths.tolist())
 
 
 class Impl(AttentionImpl):
-    """One layer. The worker numbers it, and gives it the requests, once it has memory for them."""
+    """One layer. The worker numbers it, and gives it the batch, once it has memory."""
 
     def __init__(
         self,
@@ -62,7 +95,7 @@ class Impl(AttentionImpl):
         sinks: torch.Tensor | None = None,
         **others: Any,
     ) -> None:
-        check_config(get_current_vllm_config(), read_settings())
+        check_config(get_current_vllm_config())
         refused = {
             "attention biases": alibi_slopes is not None,
             f"{attn_type} attention": attn_type != AttentionType.DECODER,
@@ -83,7 +116,7 @@ class Impl(AttentionImpl):
         )
         self._sinks = sinks
         self.index = 0
-        self.requests: Requests | None = None
+        self.batch: Batch | None = None
 
     def shape(self) -> Layer:
         """The sinks are weights, and so are known only once the model is loaded."""
@@ -102,9 +135,9 @@ class Impl(AttentionImpl):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        output.zero_()  # For warm-up, and for rows that only pad the batch.
-        if attn_metadata is not None and self.requests is not None:
-            self.requests.attend(self.index, attn_metadata, query, key, value, output)
+        output.zero_()  # For warm-up, and for rows that pad the batch or have failed.
+        if attn_metadata is not None and self.batch is not None:
+            self.batch.attend(self.index, attn_metadata, query, key, value, output)
         return output
 
 

@@ -1,23 +1,19 @@
-"""The scheduler's side: a request's blocks grow to its budget, and no further."""
+"""How vLLM's blocks are divided: recurrent layers keep a few, and kvtide's pool takes the rest."""
 
-import bisect
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
-
-def _blocks(config: Any, tokens: int) -> int:
-    return bisect.bisect_left(config.params.capacities, tokens) + 1
+from kvtide.vllm._shape import Shape
 
 
 class Manager(FullAttentionManager):
-    """It tells the stock manager of as many tokens as would fill the blocks that are needed."""
+    """For the attention layers. It gives a request no blocks, as the pool has them all."""
 
     @dataclasses.dataclass(frozen=True, slots=True)
     class Params:
-        # The most tokens for one block, two, and so on. One block more holds any number.
-        capacities: tuple[int, ...]
+        shape: Shape
 
     uses_slot_mapping = False
     zeroes_new_blocks = False
@@ -31,38 +27,39 @@ class Manager(FullAttentionManager):
     def max_allocated_blocks_per_request(
         cls, config: Any, block_size: int, dcp_sharded: bool, vllm_config: Any
     ) -> int:
-        return _blocks(config, vllm_config.model_config.max_model_len)
+        """By this vLLM checks that a request fits, and tells how many can run at once."""
+        shape: Shape = config.params.shape
+        return shape.blocks(vllm_config.model_config.max_model_len)
 
-    @classmethod
-    def max_num_blocks_per_req(
-        cls, config: Any, block_size: int, dcp_sharded: bool, vllm_config: Any, max_len: int
-    ) -> int:
-        # vLLM's warm-up makes up requests with stock blocks.
-        return max(_blocks(config, max_len), -(-max_len // block_size))
+    def get_num_blocks_to_allocate(self, *args: Any, **kwargs: Any) -> int:
+        return 0
 
-    def _slots(self, tokens: int) -> int:
-        return _blocks(self.manager_config, tokens) * int(self.block_size) if tokens else 0
+    def allocate_new_blocks(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return []
 
-    def get_num_blocks_to_allocate(
-        self, request_id: str, num_tokens: int, *args: Any, **kwargs: Any
-    ) -> Any:
-        return super().get_num_blocks_to_allocate(
-            request_id, self._slots(num_tokens), *args, **kwargs
-        )
+    def allocate_external_computed_blocks(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
-    def allocate_new_blocks(
-        self, request_id: str, num_tokens: int, num_tokens_main_model: int
-    ) -> Any:
-        slots = self._slots(num_tokens)
-        return super().allocate_new_blocks(request_id, slots, slots)
 
-    def allocate_external_computed_blocks(
-        self,
-        request_id: str,
-        num_local_computed_tokens: int,
-        num_external_computed_tokens: int,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        slots = self._slots(num_external_computed_tokens)
-        super().allocate_external_computed_blocks(request_id, 0, slots, *args, **kwargs)
+class Division(NamedTuple):
+    shape: Shape
+    stock_blocks: int  # The first ones, which stay with vLLM. It reserves block 0.
+    pool_blocks: int  # What the rest amount to, as `Shape` counts.
+    layers: list[str]  # Their tensors cover the memory, over which other groups of layers lie.
+
+
+def divide(vllm_config: Any, kv_cache_config: Any) -> Division:
+    """Recurrent states get half, or their share of the longest request if that is more.
+
+    They get no more than twice what --max-num-seqs requests need, which leaves some cached.
+    """
+    groups, blocks = kv_cache_config.kv_cache_groups, kv_cache_config.num_blocks
+    ours = [group for group in groups if group.manager_cls is Manager]
+    both = sum(group.max_allocated_blocks_per_request(vllm_config) for group in groups)
+    pages = sum(group.max_allocated_blocks_per_request(vllm_config) for group in ours)
+    states, usable = both - pages, blocks - 1
+    share = max(usable * states // both, min(usable // 2, usable - pages))
+    stock = 1 + min(share, 2 * vllm_config.scheduler_config.max_num_seqs * states)
+    layers = max((group.layer_names for group in ours), key=len)
+    pool = (blocks - stock) * len(layers) // sum(len(group.layer_names) for group in ours)
+    return Division(ours[0].manager_config.params.shape, stock, pool, list(layers))

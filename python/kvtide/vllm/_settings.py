@@ -1,8 +1,8 @@
-"""The plugin's options, which come from the environment, and what it asks of vLLM's own."""
+"""The plugin's options, which come from the environment."""
 
 import dataclasses
 import os
-from typing import Any, cast
+from typing import cast
 
 from kvtide._core import policy_names, traits_of
 from kvtide._options import WHOLE_NUMBER_OPTIONS, Options
@@ -42,29 +42,3 @@ def read_settings() -> Settings:
             f"use one of {others}"
         )
     return Settings(str(budget), options, os.environ.get("KVTIDE_SERVER") or None)
-
-
-def check_config(config: Any, settings: Settings) -> None:
-    """Refuses a VllmConfig with anything that would give wrong answers."""
-    parallel, transfer = config.parallel_config, config.kv_transfer_config
-    connector = None if transfer is None else transfer.kv_connector
-    splits = ("pipeline", "decode_context", "prefill_context")
-    problems = {
-        f"add --worker-cls {WORKER}": parallel.worker_cls != WORKER,
-        "add --enforce-eager, as a step cannot be captured": not config.model_config.enforce_eager,
-        "add --no-enable-prefix-caching": config.cache_config.enable_prefix_caching,
-        "turn speculation off": config.speculative_config is not None,
-        "use KVTIDE_KV_TYPES and not --kv-cache-dtype": config.cache_config.cache_dtype != "auto",
-        "use no pipeline or context parallelism": any(
-            getattr(parallel, f"{split}_parallel_size") > 1 for split in splits
-        ),
-        "turn micro-batches off": parallel.use_ubatching,
-        "turn sleep mode off": config.model_config.enable_sleep_mode,
-        "use no other KV connector, as the blocks hold no plain keys": connector
-        not in (None, "kvtide"),
-        "give KVTIDE_SERVER and the kvtide connector together": (connector == "kvtide")
-        != (settings.server is not None),
-        "serve a model that attends only causally": config.model_config.is_mm_prefix_lm,
-    }
-    if found := [remedy for remedy, holds in problems.items() if holds]:
-        raise ValueError(f"kvtide cannot run with these settings: {'; '.join(found)}")

@@ -1,152 +1,184 @@
-"""The worker: it alone learns which requests start, grow, finish or are preempted."""
+"""The worker: it lends vLLM's KV memory to a pool, and follows the scheduler's orders."""
 
 import dataclasses
-import math
-import time
+import uuid
 from typing import Any
 
-import torch
-from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import MambaSpec
 
-from kvtide._core import BudgetError, format_bytes, parse_bytes
-from kvtide._identity import weights_digest
-from kvtide._profile import read_profile
-from kvtide.vllm._backend import Impl
-from kvtide.vllm._manager import Manager
-from kvtide.vllm._requests import Requests
-from kvtide.vllm._settings import check_config, read_settings
+from kvtide import _core
+from kvtide._options import translate
+from kvtide.vllm._backend import Batch, Impl
+from kvtide.vllm._caches import Caches
+from kvtide.vllm._config import check_config
+from kvtide.vllm._manager import Manager, divide
+from kvtide.vllm._metrics import Sampler
+from kvtide.vllm._settings import read_settings
+from kvtide.vllm._translation import budget_for_rank, options_for_rank, shape_of
+from kvtide.vllm._uploads import Uploads
 
 if current_platform.is_cpu():
     from vllm.v1.worker.cpu_worker import CPUWorker as StockWorker
 else:
     from vllm.v1.worker.gpu_worker import Worker as StockWorker
 
-_LOG_SECONDS = 10
 _logger = init_logger("vllm.kvtide")
 
 
 class Worker(StockWorker):
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         self._settings = read_settings()
-        check_config(vllm_config, self._settings)
+        check_config(vllm_config)
         if not current_platform.is_cpu():
             vllm_config.attention_config.backend = AttentionBackendEnum.CUSTOM
         super().__init__(vllm_config, *args, **kwargs)
-        self._layers: list[Any] = []
-        self._requests: Requests
-        self._serving = False  # Warm-up makes up requests, and blocks for them.
-        self._logged_at = -math.inf
+        self._rank = self.rank % self.parallel_config.tensor_parallel_size
+        self._layers: dict[str, Any] = {}
+        self._caches: Caches | None = None  # Until warm-up is over.
+        self._uploads: Uploads | None = None
+        self._adapters: dict[tuple[str, str], int | None] = {}  # Their ids, by name and path.
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        """Puts every layer under the one manager, in blocks of 16-bit size."""
-        stock = super().get_kv_cache_layer_configs()
-        self._layers = [self.compilation_config.static_forward_context[name] for name in stock]
-        for name, layer in zip(stock, self._layers, strict=True):
+        """Puts every attention layer under the one manager, and leaves recurrent ones alone."""
+        stock: dict[str, Any] = super().get_kv_cache_layer_configs()
+        modules = self.compilation_config.static_forward_context
+        self._layers = {n: modules[n] for n in stock if not isinstance(stock[n].spec, MambaSpec)}
+        if not self._layers:
+            raise ValueError("the model has no attention layer with a cache; unset KVTIDE_BUDGET")
+        for name, layer in self._layers.items():
             if type(layer) is not Attention or not isinstance(layer.impl, Impl):
-                raise ValueError(f"kvtide cannot serve {name}, a {type(layer).__name__}")
-        changes = {"block_size": self.cache_config.block_size, "dtype": torch.bfloat16}
-        specs = {dataclasses.replace(config.spec, **changes) for config in stock.values()}
-        if len(specs) != 1:
-            raise ValueError("kvtide cannot serve a model whose layers differ in their KV heads")
-        (spec,) = specs
-        self._requests = self._make_requests(spec.page_size_bytes)
-        try:
-            capacities = self._requests.capacities(self.model_config.max_model_len)
-        except BudgetError as error:
-            raise ValueError(f"{error}; or lower --max-model-len") from None
-        _logger.info("kvtide gives a request at most %d blocks", len(capacities) + 1)
-        return {name: Manager.layer_config(spec, capacities=capacities) for name in stock}
+                kind = type(layer).__name__
+                raise ValueError(f"kvtide cannot serve {name}, a {kind}; unset KVTIDE_BUDGET")
+        # A block is only memory, which any layer may use. So all can have the largest kind.
+        size = self.cache_config.block_size
+        specs = (dataclasses.replace(stock[name].spec, block_size=size) for name in self._layers)
+        spec = max(specs, key=lambda one: one.page_size_bytes)
+        self._extent_bytes = spec.page_size_bytes
 
-    def compile_or_warm_up_model(self) -> Any:
-        times = super().compile_or_warm_up_model()
-        for index, layer in enumerate(self._layers):
-            layer.impl.index, layer.impl.requests = index, self._requests
-        self._serving = True
-        return times
+        layers = [layer.impl.shape() for layer in self._layers.values()]
+        options = options_for_rank(
+            self.vllm_config, self._settings, self.get_model(), layers, self._rank
+        )
+        budget = budget_for_rank(self.vllm_config, self._settings.budget)
+        self._options, pool = translate(layers, budget, options | {"device": str(self.device)})
+        pool.lend(self._extent_bytes)
+        self._pool = _core.Pool.create(pool)
+        cache = _core.Cache.create(self._options, self._pool)
+        self._backing_limit = cache.stats().backing_limit_bytes
+        try:
+            shape = shape_of(cache, layers, self._extent_bytes, self.model_config.max_model_len)
+        except _core.BudgetError as error:
+            raise ValueError(f"{error}; or lower --max-model-len") from None
+        return stock | {name: Manager.layer_config(spec, shape=shape) for name in self._layers}
+
+    def notify_kv_cache_ready(self) -> None:
+        """Warm-up is over, and the KV tensors have their final size."""
+        super().notify_kv_cache_ready()
+        pool_bytes = self._lend_memory()
+        if "backing_limit" not in self._settings.options:
+            self._backing_limit = max(self._backing_limit, pool_bytes)
+        if self._settings.server is not None:
+            self._uploads = Uploads(self._settings.server, self._rank)
+        self._caches = Caches(
+            self._options,
+            self._pool,
+            rank=self._rank,
+            backing_limit=self._backing_limit,
+            uploads=self._uploads,
+        )
+        self._batch = Batch(self._caches)
+        for index, layer in enumerate(self._layers.values()):
+            layer.impl.index, layer.impl.batch = index, self._batch
+        connector = get_kv_transfer_group()
+        connector.begin_batch = self._batch.begin
+        connector.take_report = self._caches.take_report
+        connector.take_stats = Sampler(self._caches, self._rank).take
+        _logger.info(
+            "kvtide serves %d layers from a pool of %s, with a budget of %s for each request",
+            len(self._layers),
+            _core.format_bytes(pool_bytes),
+            self._settings.budget,
+        )
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        if not self._serving:
+        if self._caches is None:
             return super().execute_model(scheduler_output)
-        had_requests = len(self._requests) > 0
-        self._follow(scheduler_output)
-        self._requests.ids = self.model_runner.req_states.index_to_req_id
+        for new in scheduler_output.scheduled_new_reqs:
+            if new.lora_request is not None:
+                self._note_adapter(new.lora_request)
+        self._caches.obey(scheduler_output.kv_connector_metadata.orders)
         try:
             output = super().execute_model(scheduler_output)
         finally:
-            self._requests.ids = {}
-        fell_idle = had_requests and len(self._requests) == 0
-        if fell_idle or time.monotonic() > self._logged_at + _LOG_SECONDS:
-            self._log()
+            self._batch.end()
+        if scheduler_output.num_scheduled_tokens and self._batch.layers_attended < len(
+            self._layers
+        ):
+            raise RuntimeError("a graph has captured kvtide's attention; add --enforce-eager")
         return output
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> Any:
+        self._change_weights()
+        return super().reload_weights(*args, **kwargs)
+
+    def start_weight_update(self, *args: Any, **kwargs: Any) -> Any:
+        self._change_weights()  # vLLM may borrow the KV memory meanwhile.
+        return super().start_weight_update(*args, **kwargs)
+
+    def update_weights(self, *args: Any, **kwargs: Any) -> Any:
+        self._change_weights()
+        return super().update_weights(*args, **kwargs)
+
+    def finish_weight_update(self, *args: Any, **kwargs: Any) -> Any:
+        self._change_weights()
+        return super().finish_weight_update(*args, **kwargs)
+
+    def add_lora(self, lora_request: Any) -> Any:
+        self._note_adapter(lora_request)
+        return super().add_lora(lora_request)
+
+    def remove_lora(self, lora_id: int) -> Any:
+        self._adapters |= {key: None for key, number in self._adapters.items() if number == lora_id}
+        return super().remove_lora(lora_id)
+
+    def shutdown(self) -> None:
+        if self._uploads is not None:
+            self._uploads.close()
+        super().shutdown()
 
     def kvtide_stats(self) -> dict[str, int]:
         """For `collective_rpc`."""
-        return self._requests.stats()
+        return {} if self._caches is None else self._caches.stats()
 
-    def _make_requests(self, extent_bytes: int) -> Requests:
-        ranks, budget = self.parallel_config.tensor_parallel_size, self._settings.budget
-        if not budget.endswith("%"):
-            budget = str(parse_bytes("KVTIDE_BUDGET", budget) // ranks)
-        options = {
-            "max_tokens": self.model_config.max_model_len,
-            "hot_dtype": "bf16" if self.model_config.dtype == torch.bfloat16 else "f16",
-            "model_id": f"vllm-{weights_digest(self.get_model())}",
-            "device": str(self.device),
-            "threads": torch.get_num_threads(),
-            **self._settings.options,
-        }
-        if "profile" in options:
-            options["profile"] = self._profile_for_rank(
-                options["profile"], str(options["model_id"])
-            )
-        shapes = [layer.impl.shape() for layer in self._layers]
-        return Requests(
-            shapes,
-            budget,
-            options,
-            extent_bytes,
-            lambda: [layer.kv_cache for layer in self._layers],
+    def _lend_memory(self) -> int:
+        config = dataclasses.replace(
+            self.model_runner.kv_cache_config, num_blocks=self.cache_config.num_gpu_blocks
         )
+        division = divide(self.vllm_config, config)
+        blocks = range(division.stock_blocks, config.num_blocks)
+        for name in division.layers:
+            tensor = self._layers[name].kv_cache
+            first, stride = tensor.data_ptr(), tensor.stride(0) * tensor.element_size()
+            if not tensor[0].is_contiguous() or stride < self._extent_bytes:
+                raise ValueError("vLLM's blocks are not contiguous; leave its KV layout unset")
+            self._pool.add_extents([first + block * stride for block in blocks])
+        return int(len(division.layers) * len(blocks) * self._extent_bytes)
 
-    def _profile_for_rank(self, path: object, model_id: str) -> object:
-        """vLLM fuses and splits the weights, so only the profile's shape can be checked."""
-        profile = read_profile(path)
-        ranks, heads = self.parallel_config.tensor_parallel_size, self._layers[0].num_kv_heads
-        if len(profile.layers[0].heads) != self.model_config.get_total_num_kv_heads():
-            raise ValueError("the profile is for another model: its KV heads differ")
-        first = self.rank % ranks * len(profile.layers[0].heads) // ranks
-        layers = [
-            dataclasses.replace(layer, heads=layer.heads[first : first + heads])
-            for layer in profile.layers
-        ]
-        return dataclasses.replace(profile, model_id=model_id, layers=layers)
+    def _note_adapter(self, adapter: Any) -> None:
+        """Hashes cover only its name and path, so one that is loaded anew counts as new weights."""
+        key = adapter.lora_name, adapter.lora_path
+        if (
+            adapter.load_inplace
+            or self._adapters.get(key, adapter.lora_int_id) != adapter.lora_int_id
+        ):
+            self._change_weights()
+        self._adapters[key] = adapter.lora_int_id
 
-    def _follow(self, step: Any) -> None:
-        """A block can change hands within a step, so all releases come before any start."""
-        requests = self._requests
-        connector = get_kv_transfer_group() if has_kv_transfer_group() else None
-        if connector is not None:
-            connector.park(step.kv_connector_metadata, requests)
-        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
-            requests.release(request_id)
-        for new in step.scheduled_new_reqs:
-            resumed = new.num_computed_tokens > 0
-            (requests.grow if resumed else requests.start)(new.req_id, new.block_ids[0])
-        running = step.scheduled_cached_reqs
-        for request_id, added in zip(running.req_ids, running.new_block_ids, strict=True):
-            if added is not None:
-                requests.grow(request_id, added[0])
-        if connector is not None:
-            connector.resume(step.kv_connector_metadata, requests)
-
-    def _log(self) -> None:
-        self._logged_at = time.monotonic()
-        figures = (
-            f"{name} {format_bytes(value) if name.endswith('_bytes') else value}"
-            for name, value in self._requests.stats().items()
-        )
-        _logger.info("kvtide: %s", ", ".join(figures))
+    def _change_weights(self) -> None:
+        if self._caches is not None:
+            self._caches.change_weights(f"vllm-{uuid.uuid4().hex}")

@@ -1,0 +1,82 @@
+"""From a loaded vLLM model and the plugin's settings to one rank's cache options."""
+
+import bisect
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kvtide import _core
+from kvtide._identity import weights_digest
+from kvtide._options import Layer
+from kvtide._profile import Profile, read_profile
+from kvtide.vllm._config import describe_overrides
+from kvtide.vllm._settings import Settings
+from kvtide.vllm._shape import Shape
+
+
+def budget_for_rank(config: Any, budget: str) -> str:
+    """Where there are more ranks than KV heads, several hold the same head."""
+    if budget.endswith("%"):
+        return budget
+    heads = config.model_config.get_total_num_kv_heads()
+    shares = min(config.parallel_config.tensor_parallel_size, heads)
+    return str(_core.parse_bytes("KVTIDE_BUDGET", budget) // shares)
+
+
+def options_for_rank(
+    config: Any, settings: Settings, model: Any, layers: Sequence[Layer], rank: int
+) -> dict[str, Any]:
+    model_id = f"vllm-{weights_digest(model)}"
+    if overrides := describe_overrides(config.model_config):
+        model_id += "-" + hashlib.sha256(overrides.encode()).hexdigest()[:16]
+    options: dict[str, Any] = {
+        "max_tokens": config.model_config.max_model_len,
+        "hot_dtype": "bf16" if config.model_config.dtype == torch.bfloat16 else "f16",
+        "model_id": model_id,
+        "threads": torch.get_num_threads(),
+    }
+    if config.speculative_config is not None and any(layer.sliding_window for layer in layers):
+        drafts = config.speculative_config.num_speculative_tokens
+        options["rewind_tokens"] = (drafts + 1) * config.max_concurrent_batches
+    options |= settings.options
+    if "profile" in options:
+        profile = _profile_for_rank(config, read_profile(options["profile"]), layers, rank)
+        options["profile"] = dataclasses.replace(profile, model_id=options["model_id"])
+    return options
+
+
+def _profile_for_rank(config: Any, profile: Profile, layers: Sequence[Layer], rank: int) -> Profile:
+    """vLLM fuses and splits the weights, so only the profile's shape can be checked."""
+    ranks = config.parallel_config.tensor_parallel_size
+    if len(profile.layers) != len(layers) or any(
+        max(1, len(whole.heads) // ranks) != layer.kv_heads
+        for whole, layer in zip(profile.layers, layers, strict=True)
+    ):
+        raise ValueError("the profile is for another model: its layers or KV heads differ")
+    parts = []
+    for whole, layer in zip(profile.layers, layers, strict=True):
+        first = rank * len(whole.heads) // ranks
+        parts.append(dataclasses.replace(whole, heads=whole.heads[first : first + layer.kv_heads]))
+    return dataclasses.replace(profile, layers=parts)
+
+
+def shape_of(
+    cache: _core.Cache, layers: Sequence[Layer], extent_bytes: int, most_tokens: int
+) -> Shape:
+    """Raises BudgetError if the cache's policy cannot hold `most_tokens`."""
+
+    def blocks(tokens: int) -> int:
+        return -(-cache.extents_for(tokens) // len(layers))
+
+    lengths, options = range(1, most_tokens + 1), cache.options()
+    width = 4 if options.hot_dtype == "f32" else 2
+    token_bytes = sum(2 * layer.kv_heads * layer.head_dim * width for layer in layers)
+    return Shape(
+        tuple(bisect.bisect_right(lengths, n, key=blocks) for n in range(1, blocks(most_tokens))),
+        max(1, extent_bytes * len(layers) // token_bytes),
+        min((layer.sliding_window for layer in layers if layer.sliding_window), default=None),
+        options.recent_tokens + options.rewind_tokens,
+    )

@@ -1,0 +1,135 @@
+"""The least engine that drives the vLLM plugin's planner, ledger and caches as vLLM does.
+
+Its model's queries, keys and values depend on every earlier token and on the salt. So a request
+that starts from the wrong cache gives other outputs than one that reads its own tokens.
+"""
+
+import dataclasses
+import hashlib
+import itertools
+import zlib
+
+import numpy as np
+
+import kvtide
+from kvtide import _core
+from kvtide._options import translate
+from kvtide.vllm._caches import Caches
+from kvtide.vllm._ledger import Ledger
+from kvtide.vllm._messages import Fault
+from kvtide.vllm._parking import Parking
+from kvtide.vllm._planner import Planner, Rules
+from kvtide.vllm._translation import shape_of
+from kvtide.vllm._uploads import Uploads
+
+BLOCK, EXTENT_BYTES, CHUNK, NAN_TOKEN = 32, 8192, 128, 99
+LAYERS = [kvtide.Layer(4, 2, 32)] * 2
+_ROWS = np.random.default_rng(0).standard_normal((4096, 8, 32), np.float32)
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    request_id: str
+    all_token_ids: list
+    cache_salt: str | None = None
+    kv_transfer_params: dict | None = None
+    mm_features: tuple = ()
+    prompt_embeds = lora_request = output = error = None
+    reused = position = 0
+
+    @property
+    def num_tokens(self):
+        return len(self.all_token_ids)
+
+    num_prompt_tokens = num_tokens
+
+    @property
+    def states(self):
+        """For each token, a digest of all up to it."""
+        seed = zlib.crc32(repr((self.cache_salt, self.mm_features)).encode())
+        steps = itertools.accumulate(
+            self.all_token_ids, lambda crc, token: zlib.crc32(bytes([token]), crc), initial=seed
+        )
+        return list(steps)[1:]
+
+    @property
+    def block_hashes(self):
+        return [hashlib.sha256(b"%d" % crc).digest() for crc in self.states[BLOCK - 1 :: BLOCK]]
+
+    def is_finished(self):
+        return self.position == self.num_tokens or self.error is not None
+
+    def rows(self):
+        rows = _ROWS[np.array(self.states) % len(_ROWS)]
+        rows[np.array(self.all_token_ids) == NAN_TOKEN] = np.nan
+        return rows
+
+    def is_right(self):
+        cache = kvtide.Cache(LAYERS[:1], budget="1GiB")
+        expected = cache.attend(0, *np.split(self.rows(), [4, 6], axis=1))[-1]
+        return np.allclose(self.output, expected, atol=2e-3)
+
+
+class Engine:
+    def __init__(self, budget="4MiB", blocks=256, server=None, model_id="stand-in", **options):
+        options, pool = translate(LAYERS, budget, {"model_id": model_id, **options})
+        pool.lend(EXTENT_BYTES)
+        pool = _core.Pool.create(pool)
+        self._memory = np.empty((blocks * len(LAYERS) + 1) * EXTENT_BYTES, np.uint8)
+        first = -(-self._memory.ctypes.data // 64) * 64
+        pool.add_extents([first + i * EXTENT_BYTES for i in range(blocks * len(LAYERS))])
+        cache = _core.Cache.create(options, pool)
+        self.shape = shape = shape_of(cache, LAYERS, EXTENT_BYTES, 2048)
+        self.parking = server and Parking(server, shape, ranks=1, engine="", unnamed=True)
+        self.caches = Caches(options, pool, uploads=server and Uploads(server, 0))
+        self.planner = Planner(shape, Rules(BLOCK), self.parking)
+        self.ledger = Ledger(shape, blocks)
+        self.most_running = self.tokens_read = 0
+
+    def run(self, *token_lists, **fields):
+        requests = [Request(str(i), tokens, **fields) for i, tokens in enumerate(token_lists)]
+        while (left := [one for one in requests if not one.is_finished()]) or self.planner.busy:
+            self.planner.begin_step()
+            self._execute([(one, count) for one in left if (count := self._schedule(one))])
+        return requests
+
+    def _schedule(self, request):
+        name, limit = request.request_id, request.num_tokens - 1
+        if name not in self.ledger:
+            checkpoint, tokens = self.planner.look_up(request, limit)
+            parked = self.planner.better_start(request, limit)
+            if parked is None or not self.ledger.admit(name, limit + 1, checkpoint, tokens):
+                return 0
+            self.planner.start(request, parked)
+            request.position = request.reused = parked or tokens
+        start = request.position
+        count = self.planner.clip(request, start, min(CHUNK, request.num_tokens - start))
+        self.planner.advance(request, start + count)
+        return count
+
+    def _execute(self, batch):
+        self.caches.obey(self.planner.take_orders())
+        rows = [np.empty((0, 8, 32), np.float32)]
+        for request, count in batch:
+            self.caches.match(request.request_id, request.position, sum(map(len, rows)), count)
+            rows.append(request.rows()[request.position : request.position + count])
+        q, k, v = np.split(np.concatenate(rows), [4, 6], axis=1)
+        output = np.zeros_like(q)
+        for layer in range(len(LAYERS) if batch else 0):
+            self.caches.attend(layer, q, k, v, output)
+        self.tokens_read += len(q)
+        self.most_running = max(self.most_running, len(self.caches))
+
+        failures = {}
+        if report := self.caches.take_report():
+            self.planner.learn(report)
+            failures = {failure.request: failure for failure in report.failures}
+        ends = itertools.accumulate(count for _, count in batch)
+        for (request, count), end in zip(batch, ends, strict=True):
+            request.position, request.output = request.position + count, output[end - 1]
+            if failure := failures.get(request.request_id):
+                request.position = 0
+                request.error = failure.cause if failure.fault is Fault.FATAL else None
+            if failure or request.is_finished():
+                self.ledger.release(request.request_id)
+                self.planner.end(request, request.position, completed=not failure)
