@@ -115,6 +115,7 @@ def test_random_traffic_in_a_small_pool_is_right_and_leaves_nothing_behind():
 def test_a_binary_search_of_the_signs_finds_any_long_shared_prefix():
     for blocks in range(1, 300):
         depths = sign_depths(blocks)
+        assert depths[0] > 0 and depths[-1] == blocks
         assert len(depths) <= 2 * blocks.bit_length()
         for shared in range(blocks // 2 + 1, blocks + 1):
             found = 0

@@ -35,7 +35,7 @@ def key_for(*parts: Any) -> str:
 def sign_depths(blocks: int) -> list[int]:
     """For each power of two, its last three multiples up to `blocks`."""
     steps = [1 << bit for bit in range(blocks.bit_length())]
-    return sorted({(blocks // step - back) * step for step in steps for back in range(3)} - {0})
+    return sorted({depth for step in steps for depth in range(step, blocks + 1, step)[-3:]})
 
 
 class _Found(NamedTuple):
