@@ -38,7 +38,6 @@ class Profile:
 class CacheOptions:
     layers: list[LayerOptions]
     hot_dtype: str
-    model_id: str
     recent_tokens: int
     rewind_tokens: int
     def warning(self) -> str: ...

@@ -2,12 +2,14 @@
 
 import random
 import tempfile
+import types
 
 import pytest
 
+from kvtide._options import translate
 from kvtide.vllm._parking import sign_depths
 from sidecar import Server
-from vllm_stand_in import NAN_TOKEN, Engine
+from vllm_stand_in import LAYERS, NAN_TOKEN, Engine
 
 
 def text(length, seed):
@@ -75,7 +77,7 @@ def test_equal_tokens_with_another_salt_or_image_share_nothing(field):
 def test_nothing_that_old_weights_touched_is_reused():
     engine = Engine()
     engine.run(DOCUMENT)
-    engine.caches.change_weights("new")
+    engine.caches.change_weights(translate(LAYERS, "4MiB", {"model_id": "new"})[0])
     assert reused(engine.run(DOCUMENT)) + reused(engine.run(DOCUMENT)) == [0, 999]
 
 
@@ -139,6 +141,15 @@ def test_a_named_conversation_resumes_and_its_name_can_be_used_again(sidecar):
     assert on_a_new_replica(sidecar, DOCUMENT[:20], **named) == 0
     assert on_a_new_replica(sidecar, DOCUMENT, **named) == 20
     assert on_a_new_replica(sidecar, DOCUMENT[:10] + text(100, 1), **named) == 0
+
+
+def test_a_named_conversation_does_not_outlast_its_adapter(sidecar):
+    def turn(path):
+        adapter = types.SimpleNamespace(name="adapter", path=path)
+        named = {"kv_transfer_params": {"kvtide_conversation": "talk"}, "lora_request": adapter}
+        return on_a_new_replica(sidecar, DOCUMENT, **named)
+
+    assert [turn("one"), turn("two"), turn("two")] == [0, 0, 999]
 
 
 def test_after_a_reset_the_sidecar_is_not_believed(sidecar):

@@ -34,7 +34,8 @@ class Request:
     cache_salt: str | None = None
     kv_transfer_params: dict | None = None
     mm_features: tuple = ()
-    prompt_embeds = lora_request = output = error = None
+    lora_request: object = None
+    prompt_embeds = output = error = None
     reused = position = 0
 
     @property
@@ -46,7 +47,7 @@ class Request:
     @property
     def states(self):
         """For each token, a digest of all up to it."""
-        seed = zlib.crc32(repr((self.cache_salt, self.mm_features)).encode())
+        seed = zlib.crc32(repr((self.cache_salt, self.mm_features, self.lora_request)).encode())
         steps = itertools.accumulate(
             self.all_token_ids, lambda crc, token: zlib.crc32(bytes([token]), crc), initial=seed
         )

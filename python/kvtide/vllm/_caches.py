@@ -91,16 +91,17 @@ class Caches:
 
     def match(self, request: str, position: int, start: int, count: int) -> None:
         """Says that a request's tokens from `position` on are these rows of the step's arrays."""
+        running = self._running.get(request)
+        if running is None or (seen := running.cache.tokens_seen()) < position:
+            self._fail(request, LookupError("its cache is gone"), Fault.STALE)
+            return
         try:
-            if request not in self._running:
-                raise ValueError("its cache is gone")
-            cache = self._running[request].cache
-            if cache.tokens_seen() != position:  # Drafts were rejected.
-                self._with_room(lambda: cache.truncate(position))
+            if seen > position:  # Drafts were rejected.
+                self._with_room(lambda: running.cache.truncate(position))
         except (ValueError, MemoryError) as error:
-            self._fail(request, error, Fault.STALE)
+            self._fail(request, error, Fault.FATAL)
         else:
-            self._rows[request] = cache, start, count
+            self._rows[request] = running.cache, start, count
 
     def attend(self, layer: int, *arrays: Any) -> None:
         """`arrays` are the whole batch's queries, keys, values and output."""
@@ -122,14 +123,21 @@ class Caches:
             except (ValueError, MemoryError) as error:
                 self._fail(request, error, Fault.FATAL)
 
-    def change_weights(self, model_id: str) -> None:
-        """Nothing that the old weights have touched will be reused."""
+    def change_weights(self, options: _core.CacheOptions) -> None:
+        """Nothing that the old weights have touched will be reused. `options` name the new."""
         for checkpoint in list(self._checkpoints):
             self._drop(checkpoint)
         for running in self._running.values():
             running.outdated = True
-        self._options.model_id = model_id
+        self._options = options
         self._report.new_weights = True
+
+    def clear(self) -> None:
+        """Gives up all the memory. Requests then read their tokens again."""
+        for request in list(self._running):
+            self._release(request)
+        while self._evict():
+            pass
 
     def take_report(self) -> Report | None:
         report, self._report = self._report, Report()
@@ -166,7 +174,7 @@ class Caches:
             if order.checkpoint is not None:
                 self._drop(order.checkpoint)
                 self._report.dropped.append(order.checkpoint)
-            self._fail(order.request, error, Fault.STALE)
+            self._fail(order.request, error, Fault.STALE if order.tokens else Fault.FATAL)
         else:
             kin = set() if order.checkpoint is None else {order.checkpoint}
             self._running[order.request] = _Running(cache, _moves(cache), kin)

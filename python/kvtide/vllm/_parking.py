@@ -76,7 +76,7 @@ class Parking:
         name = (request.kv_transfer_params or {}).get("kvtide_conversation")
         if not isinstance(name, str) or request.mm_features or request.prompt_embeds is not None:
             return None
-        adapter = request.lora_request and request.lora_request.name
+        adapter = request.lora_request and (request.lora_request.name, request.lora_request.path)
         return key_for(name, request.cache_salt, adapter, *self._epoch)
 
     def find(self, request: Any, prefix: Prefix, known: int, limit: int) -> int | None:

@@ -43,9 +43,18 @@ def options_for_rank(
         options["rewind_tokens"] = (drafts + 1) * config.max_concurrent_batches
     options |= settings.options
     if "profile" in options:
-        profile = _profile_for_rank(config, read_profile(options["profile"]), layers, rank)
-        options["profile"] = dataclasses.replace(profile, model_id=options["model_id"])
-    return options
+        options["profile"] = _profile_for_rank(
+            config, read_profile(options["profile"]), layers, rank
+        )
+    return for_model(options, options["model_id"])
+
+
+def for_model(options: dict[str, Any], model_id: str) -> dict[str, Any]:
+    """A cache takes only a profile of its own model."""
+    changes: dict[str, Any] = {"model_id": model_id}
+    if "profile" in options:
+        changes["profile"] = dataclasses.replace(options["profile"], model_id=model_id)
+    return options | changes
 
 
 def _profile_for_rank(config: Any, profile: Profile, layers: Sequence[Layer], rank: int) -> Profile:

@@ -19,7 +19,7 @@ from kvtide.vllm._config import check_config
 from kvtide.vllm._manager import Manager, divide
 from kvtide.vllm._metrics import Sampler
 from kvtide.vllm._settings import read_settings
-from kvtide.vllm._translation import budget_for_rank, options_for_rank, shape_of
+from kvtide.vllm._translation import budget_for_rank, for_model, options_for_rank, shape_of
 from kvtide.vllm._uploads import Uploads
 
 if current_platform.is_cpu():
@@ -42,6 +42,7 @@ class Worker(StockWorker):
         self._caches: Caches | None = None  # Until warm-up is over.
         self._uploads: Uploads | None = None
         self._adapters: dict[tuple[str, str], int | None] = {}  # Their ids, by name and path.
+        self._adapted: set[str] = set()  # Requests with one. A preempted request comes again.
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """Puts every attention layer under the one manager, and leaves recurrent ones alone."""
@@ -66,6 +67,7 @@ class Worker(StockWorker):
         )
         budget = budget_for_rank(self.vllm_config, self._settings.budget)
         self._options, pool = translate(layers, budget, options | {"device": str(self.device)})
+        self._given = layers, budget, options
         pool.lend(self._extent_bytes)
         self._pool = _core.Pool.create(pool)
         cache = _core.Cache.create(self._options, self._pool)
@@ -108,8 +110,10 @@ class Worker(StockWorker):
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._caches is None:
             return super().execute_model(scheduler_output)
+        self._adapted -= scheduler_output.finished_req_ids
         for new in scheduler_output.scheduled_new_reqs:
-            if new.lora_request is not None:
+            if new.lora_request is not None and new.req_id not in self._adapted:
+                self._adapted.add(new.req_id)
                 self._note_adapter(new.lora_request)
         self._caches.obey(scheduler_output.kv_connector_metadata.orders)
         try:
@@ -146,6 +150,14 @@ class Worker(StockWorker):
         self._adapters |= {key: None for key, number in self._adapters.items() if number == lora_id}
         return super().remove_lora(lora_id)
 
+    def sleep(self, *args: Any, **kwargs: Any) -> Any:
+        self._leave_memory()
+        return super().sleep(*args, **kwargs)
+
+    def discard(self, *args: Any, **kwargs: Any) -> Any:
+        self._leave_memory()
+        return super().discard(*args, **kwargs)
+
     def shutdown(self) -> None:
         if self._uploads is not None:
             self._uploads.close()
@@ -169,6 +181,12 @@ class Worker(StockWorker):
             self._pool.add_extents([first + block * stride for block in blocks])
         return int(len(division.layers) * len(blocks) * self._extent_bytes)
 
+    def _leave_memory(self) -> None:
+        """vLLM is about to unmap it."""
+        if self._caches is not None:
+            self._caches.clear()
+            self.synchronize_device()
+
     def _note_adapter(self, adapter: Any) -> None:
         """Hashes cover only its name and path, so one that is loaded anew counts as new weights."""
         key = adapter.lora_name, adapter.lora_path
@@ -181,4 +199,6 @@ class Worker(StockWorker):
 
     def _change_weights(self) -> None:
         if self._caches is not None:
-            self._caches.change_weights(f"vllm-{uuid.uuid4().hex}")
+            layers, budget, options = self._given
+            options = for_model(options, f"vllm-{uuid.uuid4().hex}")
+            self._caches.change_weights(translate(layers, budget, options)[0])

@@ -69,6 +69,18 @@ def test_requests_that_the_ledger_should_not_have_admitted_run_later(overlap, tm
         assert_all_is_free(llm)
 
 
+def test_requests_go_on_after_the_worker_has_given_up_its_memory(tmp_path):
+    tiny = Tiny("plain", tmp_path)
+    with tiny_engine(tiny) as llm:
+        llm.llm_engine.add_request("sleeper", prompts(DOCUMENT)[0], greedy(20))
+        for _ in range(6):
+            llm.llm_engine.step()
+        llm.collective_rpc("sleep")
+        assert llm.collective_rpc("kvtide_stats")[0]["held_bytes"] == 0
+        (output,) = llm.wait_for_completion(use_tqdm=False)
+        assert list(output.outputs[0].token_ids) == tiny.greedy(DOCUMENT, 20)
+
+
 def test_a_request_that_cannot_fit_fails_alone(tmp_path):
     tiny = Tiny("plain", tmp_path)
 
@@ -91,10 +103,11 @@ def test_a_request_that_cannot_fit_fails_alone(tmp_path):
     ("kind", "budget", "settings"),
     [
         ("plain", "200%", {"speculative_config": NGRAM}),
+        ("sliding", "200%", {}),
         ("hybrid", "200%", {"scheduling_policy": "priority"}),
         ("uneven_heads", "25%", {"speculative_config": NGRAM, "KVTIDE_BACKING": "memory"}),
     ],
-    ids=["speculating", "hybrid", "compressed"],
+    ids=["speculating", "sliding", "hybrid", "compressed"],
 )
 def test_a_soak_of_mixed_lengths_aborts_and_preemptions(kind, budget, settings, tmp_path):
     tiny, dice, tally = Tiny(kind, tmp_path), random.Random(19), collections.Counter()

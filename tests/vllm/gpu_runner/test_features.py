@@ -9,6 +9,7 @@ from vllm.compilation import backends
 from vllm.lora.request import LoRARequest
 
 from engines import assert_all_is_free, greedy, prompts, scheduler, settle
+from kvtide._profile import HeadWeights, LayerProfile, Profile
 from tiny_models import NGRAM, Tiny, text, tiny_engine
 
 DOCUMENT = text(300, 0)
@@ -159,6 +160,14 @@ def write_adapter(tiny, folder, seed):
     return tiny
 
 
+def write_profile(tiny, path):
+    kinds = getattr(tiny.model.config, "layer_types", None) or ["attention"] * 4
+    heads = [HeadWeights(1, 1, 1)] * 2
+    layers = [LayerProfile(i, 32, heads) for i, kind in enumerate(kinds) if kind != "conv"]
+    Profile("any", "tide4", [], layers).write(path)
+    return path
+
+
 class TestNothingCrosses:
     def test_salts(self, tmp_path):
         tiny = Tiny("plain", tmp_path)
@@ -191,7 +200,7 @@ class TestNothingCrosses:
     @pytest.mark.parametrize("kind", ["plain", "hybrid"])
     def test_weights(self, kind, tmp_path):
         old, new = Tiny(kind, tmp_path), Tiny(kind, tmp_path, seed=1)
-        with tiny_engine(old) as llm:
+        with tiny_engine(old, KVTIDE_PROFILE=write_profile(old, tmp_path / "profile.json")) as llm:
             ask(llm, old, DOCUMENT)
             llm.collective_rpc("reload_weights", kwargs={"weights_path": new.path})
             assert ask(llm, new, DOCUMENT)[1] == [0]
