@@ -72,7 +72,7 @@ def test_requests_that_the_ledger_should_not_have_admitted_run_later(overlap, tm
 def test_requests_go_on_after_the_worker_has_given_up_its_memory(tmp_path):
     tiny = Tiny("plain", tmp_path)
     with tiny_engine(tiny) as llm:
-        llm.llm_engine.add_request("sleeper", prompts(DOCUMENT)[0], greedy(20))
+        llm.llm_engine.add_request("0", prompts(DOCUMENT)[0], greedy(20))
         for _ in range(6):
             llm.llm_engine.step()
         llm.collective_rpc("sleep")
