@@ -50,8 +50,9 @@ void WriteExactPages(ExactPages& exact, SnapshotWriter& writer) {
 
 absl::Status ReadExactPages(SnapshotReader& reader, const PageTable& table,
                             ExactPages& exact) {
-  const absl::Status corrupt =
-      CorruptSnapshot("its exact pages do not match its table");
+  const auto corrupt = [] {
+    return CorruptSnapshot("its exact pages do not match its table");
+  };
   for (uint8_t mark = kEnd; reader(mark), mark != kEnd;) {
     WindowId id;
     int64_t recalls = 0;
@@ -62,14 +63,14 @@ absl::Status ReadExactPages(SnapshotReader& reader, const PageTable& table,
                                          : FullWindow(table, id) != nullptr;
     if (!placed || !exact.WithinLimit(id.layer) || exact.Has(id) ||
         !IsCount(recalls) || !IsCount(wanted_until))
-      return corrupt;
+      return corrupt();
     if (!exact.HasRoom(id.layer)) {
       return absl::ResourceExhaustedError(
           "the snapshot's exact pages would pass the limit of the pool's "
           "backing stores; release a cache");
     }
     const auto page = reader.Bytes(exact.PageBytes(id.layer));
-    if (!reader.ok()) return corrupt;
+    if (!reader.ok()) return corrupt();
     exact.Adopt(id, page, recalls);
     if (mark != kInIndex) continue;
     const TokenRun run = table.RunOf(id.layer, {.index = id.index});
@@ -80,7 +81,7 @@ absl::Status ReadExactPages(SnapshotReader& reader, const PageTable& table,
   reader(recalls, read_bytes, faults);
   const bool whole =
       reader.ok() && IsCount(recalls) && IsCount(read_bytes) && IsCount(faults);
-  return whole ? absl::OkStatus() : corrupt;
+  return whole ? absl::OkStatus() : corrupt();
 }
 
 // Its pages alone must fit. If this release charges more for the rest than the
