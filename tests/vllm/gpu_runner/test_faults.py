@@ -116,8 +116,9 @@ def test_a_soak_of_mixed_lengths_aborts_and_preemptions(kind, budget, settings, 
     pool_bytes = (1400 if ample else 640) << 10
     with tiny_engine(tiny, budget, pool_bytes, async_scheduling=True, **settings) as llm:
         inner, deadline = llm.llm_engine, time.monotonic() + SOAK_SECONDS
-        while live or time.monotonic() < deadline:
-            if time.monotonic() < deadline and len(live) < 10 and dice.random() < 0.5:
+        # A slow machine, too, must send enough requests to fill the pool.
+        while (sending := time.monotonic() < deadline or tally["requests"] < 40) or live:
+            if sending and len(live) < 10 and dice.random() < 0.5:
                 history = dice.choice(histories[:2] + histories[-6:])
                 kept = dice.choice([0, len(history), dice.randrange(len(history))])
                 tally["requests"] += 1
