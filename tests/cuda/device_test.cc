@@ -23,10 +23,11 @@ namespace {
 
 using absl::StatusCode;
 
-absl::StatusOr<Pool> PoolOn(Emulation& emulation) {
+absl::StatusOr<Pool> PoolOn(Emulation& emulation,
+                            const PoolOptions& options = {}) {
   KVTIDE_ASSIGN_OR_RETURN(
       auto backend, kernels::cuda::MakeBackend(NewEmulatedDevice(emulation)));
-  return Rig(std::move(backend)).pool();
+  return Rig(std::move(backend), options).pool();
 }
 
 class DeviceTest : public testing::Test {
@@ -118,54 +119,49 @@ TEST_F(DeviceTest, RecallFromMemoryNeitherWaitsNorAllocates) {
   EXPECT_GT(cache.stats().recalls, recalls);
 }
 
-TEST_F(DeviceTest, ACacheInLentExtentsAllocatesNoTables) {
-  constexpr int64_t kExtentBytes = 32 << 10;
-  const Pool pool =
-      Rig(kernels::cuda::MakeBackend(NewEmulatedDevice(emulation_)).value(),
-          {.memory = PoolOptions::Memory::kCaller,
-           .extent_bytes = kExtentBytes})
-          .pool();
-  const Buffer memory = Buffer::Create(pool, 100 * kExtentBytes).value();
-  Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();
-  for (int64_t lent = 0; cache.tokens_seen() < 600;) {
-    for (; lent < cache.ExtentsFor(cache.tokens_seen() + 50).value(); ++lent) {
-      std::byte* extent = memory.data() + lent * kExtentBytes;
-      ASSERT_THAT(cache.AddExtents({&extent, 1}), IsOk());
-    }
-    Call call = Gaussian(cache, 50);
-    const AttendRequest request = call.For(cache);
+class LentExtentsTest : public DeviceTest {
+ protected:
+  static constexpr int64_t kExtentBytes = 32 << 10;
+
+  void StepAndExpectNoTableAllocated() {
+    Call call = Gaussian(cache_, 50);
+    const AttendRequest request = call.For(cache_);
     const int64_t before = emulation_.allocations;
-    ASSERT_THAT(pool.Attend(0, {&request, 1}), testing::Each(IsOk()));
+    ASSERT_THAT(lent_.Attend(0, {&request, 1}), testing::Each(IsOk()));
     // The pool's staging buffer is made once.
-    EXPECT_EQ(emulation_.allocations - before, cache.tokens_seen() == 50);
+    EXPECT_EQ(emulation_.allocations - before, cache_.tokens_seen() == 50);
     ASSERT_THAT(call.Fetch(), IsOk());
   }
-  EXPECT_GT(cache.stats().demotions, 0);
+
+  Pool lent_ = PoolOn(emulation_, {.memory = PoolOptions::Memory::kCaller,
+                                   .extent_bytes = kExtentBytes})
+                   .value();
+  Buffer memory_ = Buffer::Create(lent_, 100 * kExtentBytes).value();
+  Cache cache_ = Cache::Create(SmallOptions("adaptive", 150), lent_).value();
+};
+
+TEST_F(LentExtentsTest, ACacheInLentExtentsAllocatesNoTables) {
+  for (int64_t lent = 0; cache_.tokens_seen() < 600;) {
+    for (; lent < cache_.ExtentsFor(cache_.tokens_seen() + 50).value();
+         ++lent) {
+      std::byte* extent = memory_.data() + lent * kExtentBytes;
+      ASSERT_THAT(cache_.AddExtents({&extent, 1}), IsOk());
+    }
+    ASSERT_NO_FATAL_FAILURE(StepAndExpectNoTableAllocated());
+  }
+  EXPECT_GT(cache_.stats().demotions, 0);
 }
 
-TEST_F(DeviceTest, ACacheInAPoolOfLentExtentsKeepsItsTablesThere) {
-  constexpr int64_t kExtentBytes = 32 << 10;
-  const Pool pool =
-      Rig(kernels::cuda::MakeBackend(NewEmulatedDevice(emulation_)).value(),
-          {.memory = PoolOptions::Memory::kCaller,
-           .extent_bytes = kExtentBytes})
-          .pool();
-  const Buffer memory = Buffer::Create(pool, 100 * kExtentBytes).value();
-  Cache cache = Cache::Create(SmallOptions("adaptive", 150), pool).value();
-  for (int64_t i = 0; i < cache.ExtentsFor(600).value(); ++i) {
-    std::byte* extent = memory.data() + i * kExtentBytes;
-    ASSERT_THAT(pool.AddExtents({&extent, 1}), IsOk());
+TEST_F(LentExtentsTest, ACacheInAPoolOfLentExtentsKeepsItsTablesThere) {
+  for (int64_t i = 0; i < cache_.ExtentsFor(600).value(); ++i) {
+    std::byte* extent = memory_.data() + i * kExtentBytes;
+    ASSERT_THAT(lent_.AddExtents({&extent, 1}), IsOk());
   }
-  while (cache.tokens_seen() < 600) {
-    Call call = Gaussian(cache, 50);
-    const AttendRequest request = call.For(cache);
-    const int64_t before = emulation_.allocations;
-    ASSERT_THAT(pool.Attend(0, {&request, 1}), testing::Each(IsOk()));
-    EXPECT_EQ(emulation_.allocations - before, cache.tokens_seen() == 50);
-    ASSERT_THAT(call.Fetch(), IsOk());
+  while (cache_.tokens_seen() < 600) {
+    ASSERT_NO_FATAL_FAILURE(StepAndExpectNoTableAllocated());
   }
-  cache.Reset();
-  EXPECT_EQ(pool.held_bytes(), 0);
+  cache_.Reset();
+  EXPECT_EQ(lent_.held_bytes(), 0);
 }
 
 TEST_F(DeviceTest, AStreamThatIsBeingCapturedIsRefusedAndNothingChanges) {

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
@@ -89,6 +90,15 @@ class Server:
         """Its open descriptors, and its mappings of shared memory."""
         process = Path("/proc") / str(self.process.pid)
         return len(list((process / "fd").iterdir())), (process / "maps").read_text().count("memfd:")
+
+
+@contextlib.contextmanager
+def expendable_server(*flags):
+    """One that a test may kill."""
+    with tempfile.TemporaryDirectory(prefix="kvtide") as folder:
+        server = Server(folder, *flags)
+        yield server
+        server.stop()
 
 
 @contextlib.contextmanager

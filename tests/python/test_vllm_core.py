@@ -1,14 +1,13 @@
 """All of the vLLM plugin that needs no vLLM. `make test-vllm` runs it inside the real one."""
 
 import random
-import tempfile
 import types
 
 import pytest
 
 from kvtide._options import translate
 from kvtide.vllm._parking import sign_depths
-from sidecar import Server
+from sidecar import expendable_server
 from vllm_stand_in import LAYERS, NAN_TOKEN, Engine
 
 
@@ -26,10 +25,8 @@ def reused(requests):
 
 @pytest.fixture
 def sidecar(tmp_path):
-    with tempfile.TemporaryDirectory(prefix="kvtide") as folder:
-        server = Server(folder, "--store", tmp_path / "store")
+    with expendable_server("--store", tmp_path / "store") as server:
         yield server
-        server.stop()
 
 
 def on_a_new_replica(sidecar, tokens, settings=None, **fields):

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import signal
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,17 +12,15 @@ import kvtide
 from engines import HANDBOOK, MODEL, Serve
 from kvtide.vllm._parking import key_for
 from manual import blocks
-from sidecar import Server, until
+from sidecar import expendable_server, until
 
 CONNECTOR = json.dumps({"kv_connector": "kvtide", "kv_role": "kv_both"})
 
 
 @pytest.fixture
 def sidecar(tmp_path):
-    with tempfile.TemporaryDirectory(prefix="kvtide") as folder:
-        server = Server(folder, "--store", tmp_path / "store")
+    with expendable_server("--store", tmp_path / "store") as server:
         yield server
-        server.stop()
 
 
 def user(text):

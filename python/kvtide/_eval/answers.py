@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kvtide._eval.questions import Question
+from kvtide._tokens import common_length
 from kvtide.hf._runner import Runner
 
 _SPARE_TOKENS = 16  # A reply may be this much longer than the right answer.
@@ -32,11 +33,6 @@ class Answer:
     right: bool
 
 
-def _shared(a: list[int], b: list[int]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
-
-
 def _encode(runner: Runner, question: Question) -> tuple[list[int], list[int]]:
     """The tokens that follow the passage, and those of the right answer."""
     asked = f"\n\nQuestion: {question.text}{'' if question.stem else _BRIEF}"
@@ -44,7 +40,7 @@ def _encode(runner: Runner, question: Question) -> tuple[list[int], list[int]]:
     stem = question.stem if after else f"\nAnswer: {question.stem}".rstrip()
     answer = ", ".join(question.answers[0]) if question.answers else ""
     whole = runner.encode(" ".join(filter(None, [stem, answer])))
-    given = _shared(runner.encode(stem), whole)  # The stem's last token may join the answer.
+    given = common_length(runner.encode(stem), whole)  # The stem's last token may join the answer.
     return runner.encode(asked) + after + whole[:given], whole[given:]
 
 
@@ -67,7 +63,7 @@ class _Asking:
         fork, tokens = copy.deepcopy(self.cache), self.prompt + draft
         logits = self.runner.logits(fork, tokens, self.step, len(draft) + 1)
         chosen = logits.argmax(-1).tolist()
-        return logits, chosen[: _shared(chosen, draft) + 1]
+        return logits, chosen[: common_length(chosen, draft) + 1]
 
     def is_right(self, reply: list[int]) -> bool:
         return self.question.is_answered_by(self.runner.decode(reply))

@@ -197,8 +197,7 @@ class Caches:
             if running is None or running.outdated:
                 raise ValueError("there is nothing to keep")
             if order.ends:
-                self._counts.update(_moves(running.cache) - running.inherited)
-                cache = self._running.pop(order.request).cache
+                cache = self._retire(order.request)
             else:
                 cache = self._with_room(running.cache.fork)
                 running.kin.add(order.checkpoint)
@@ -216,11 +215,15 @@ class Caches:
         else:
             self._report.parked.append((order.checkpoint, False))
 
+    def _retire(self, request: str) -> _core.Cache:
+        running = self._running.pop(request)
+        self._counts.update(_moves(running.cache) - running.inherited)
+        return running.cache
+
     def _release(self, request: str) -> None:
         self._rows.pop(request, None)
-        if (running := self._running.pop(request, None)) is not None:
-            self._counts.update(_moves(running.cache) - running.inherited)
-            running.cache.reset()  # At once, whatever still refers to it.
+        if request in self._running:
+            self._retire(request).reset()  # At once, whatever still refers to it.
 
     def _take(self, checkpoint: int) -> _core.Cache:
         if self._uploads is not None:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kvtide.vllm._settings import WORKER, read_settings
+from kvtide.vllm._settings import WORKER, read_settings, sidecar_address
 
 _SPECULATION = ("ngram", "ngram_gpu", "suffix")  # The others have a model with a cache of its own.
 
@@ -37,7 +37,7 @@ def check_config(config: Any) -> None:
         ),
         "turn auxiliary outputs off, as they are kept by block": config.aux_output_config.enabled,
         "unset KVTIDE_SERVER, as a sidecar cannot hold a hybrid model's recurrent states": (
-            model.is_hybrid and read_settings().server is not None
+            model.is_hybrid and sidecar_address() is not None
         ),
         "serve a model that attends only causally": model.is_mm_prefix_lm,
     }

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 import kvtide
 from kvtide import _core
+from kvtide._tokens import common_length
 from kvtide.client import Client, NotFoundError
 from kvtide.vllm._messages import Park, Report
-from kvtide.vllm._prefixes import Prefix, count_equal
+from kvtide.vllm._prefixes import Prefix
 from kvtide.vllm._shape import Shape
 from kvtide.vllm._sidecar import Sidecar
 
@@ -194,7 +195,7 @@ class Parking:
             return None
         notes = {_core.read_note(snapshot) for snapshot in snapshots}
         tokens = json.loads(min(notes))["tokens"]
-        shared = min(limit, max(hashed_tokens, count_equal(prefix.tokens, tokens)))
+        shared = min(limit, max(hashed_tokens, common_length(prefix.tokens, tokens)))
         length = length or len(tokens)
         # Where a name is used for a new conversation, only a template's opening is shared.
         worthwhile = shared >= min(length, prefix.block_tokens)

@@ -6,10 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-
-def count_equal(ours: Sequence[int], theirs: Sequence[int]) -> int:
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+from kvtide._tokens import common_length
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Prefix:
     def common_after(self, blocks: int, other: "Prefix") -> int:
         """The same where they share so many blocks, looking only at the next."""
         span = slice(blocks * self.block_tokens, (blocks + 1) * self.block_tokens)
-        return blocks * self.block_tokens + count_equal(self.tokens[span], other.tokens[span])
+        return blocks * self.block_tokens + common_length(self.tokens[span], other.tokens[span])
 
 
 class PrefixIndex:

@@ -15,7 +15,7 @@ from kvtide.vllm._manager import divide
 from kvtide.vllm._messages import Failure, Fault
 from kvtide.vllm._parking import Parking
 from kvtide.vllm._planner import Planner, Rules
-from kvtide.vllm._settings import read_settings
+from kvtide.vllm._settings import sidecar_address
 
 _COMPLETED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
 _logger = init_logger("vllm.kvtide")
@@ -110,7 +110,7 @@ class Scheduler(StockScheduler):
             state_tokens=self.block_size if self.has_mamba_layers else None,
         )
         self._parking = None
-        if (server := read_settings().server) is not None:
+        if (server := sidecar_address()) is not None:
             self._parking = Parking(
                 server,
                 shape,

@@ -15,7 +15,6 @@ WORKER = "kvtide.vllm.Worker"
 class Settings:
     budget: str
     options: Options
-    server: str | None
 
 
 def _option(name: str) -> str | int | None:
@@ -41,4 +40,8 @@ def read_settings() -> Settings:
             f"KVTIDE_POLICY is {policy}, which can pass its budget and so its blocks; "
             f"use one of {others}"
         )
-    return Settings(str(budget), options, os.environ.get("KVTIDE_SERVER") or None)
+    return Settings(str(budget), options)
+
+
+def sidecar_address() -> str | None:
+    return os.environ.get("KVTIDE_SERVER") or None

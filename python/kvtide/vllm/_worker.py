@@ -18,7 +18,7 @@ from kvtide.vllm._caches import Caches
 from kvtide.vllm._config import check_config
 from kvtide.vllm._manager import Manager, divide
 from kvtide.vllm._metrics import Sampler
-from kvtide.vllm._settings import read_settings
+from kvtide.vllm._settings import read_settings, sidecar_address
 from kvtide.vllm._translation import budget_for_rank, for_model, options_for_rank, shape_of
 from kvtide.vllm._uploads import Uploads
 
@@ -84,8 +84,8 @@ class Worker(StockWorker):
         pool_bytes = self._lend_memory()
         if "backing_limit" not in self._settings.options:
             self._backing_limit = max(self._backing_limit, pool_bytes)
-        if self._settings.server is not None:
-            self._uploads = Uploads(self._settings.server, self._rank)
+        if (server := sidecar_address()) is not None:
+            self._uploads = Uploads(server, self._rank)
         self._caches = Caches(
             self._options,
             self._pool,
