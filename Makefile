@@ -35,8 +35,8 @@ NEEDS_NVCC = $(if $(NVCC),,kernels/cuda/runtime_device.cc bench/device_bench.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda gpu-kit test-gpu test-python test-races test-package \
-  test-arm test-llama test-long test-fresh test-vllm fuzz lint format bench bench-gpu bench-llama \
-  bench-quality install build build-sanitize build-races peer-sources chromium conda-llama clean
+  test-arm test-llama test-long test-families test-fresh test-vllm fuzz lint format bench bench-gpu \
+  bench-llama bench-quality install build build-sanitize build-races peer-sources chromium conda-llama clean
 .NOTPARALLEL:
 
 demo: install
@@ -86,6 +86,10 @@ test-long: build build-races install
 	$(PARALLEL_PYTEST) -m long
 	$(call peer,llama.cpp,$(LLAMA_PROGRAMS))
 	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m long
+
+# Every causal architecture of transformers, or those in FAMILIES. The whole writes docs/families.md.
+test-families: install
+	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python tests/families/sweep.py --jobs $(JOBS) $(FAMILIES)
 
 gpu-kit: install
 	PYTHON=$(BIN)/python JOBS=$(JOBS) scripts/gpu-kit build/gpu-kit

@@ -1,0 +1,108 @@
+"""Tries one architecture with a TideCache, against the stock cache."""
+
+import copy
+import re
+import traceback
+from pathlib import Path
+
+import torch
+import transformers
+
+import kvtide
+from helpers import left_pad, tokens
+from kvtide.hf import TideCache
+from kvtide.hf._hooks import cache_keyword
+from tiny import WINDOW
+
+# Chunks that end inside a window and span one, and then single tokens across the end of a chunk.
+STEPS = [WINDOW - 5, WINDOW + 9, WINDOW - 7, *[1] * 5]
+_TOLERANCE = 1e-3  # Of the logits' standard deviation.
+
+
+@torch.no_grad()
+def _logits(model, cache, ids, steps):
+    inputs = {cache_keyword(model): cache, "use_cache": True}
+    return torch.cat([model(input_ids=part, **inputs).logits for part in ids.split(steps, 1)], 1)
+
+
+def _generated_logits(model, cache):
+    ids = left_pad([tokens(2 * WINDOW - 3, seed=1), tokens(WINDOW - 2, seed=2)])
+    options = {"output_logits": True, "return_dict_in_generate": True, "use_cache": True}
+    options |= {"bos_token_id": 0, "pad_token_id": 0, "eos_token_id": None}
+    if cache is not None:
+        options[cache_keyword(model)] = cache
+    output = model.generate(
+        ids, attention_mask=(ids != 0).long(), max_new_tokens=6, do_sample=False, **options
+    )
+    return torch.stack(output.logits)
+
+
+def _distance(logits, stock):
+    return ((logits - stock).abs().max() / stock.std()).item()
+
+
+def _stock_cache(model):
+    return transformers.DynamicCache(config=model.config)
+
+
+def _check_that_attention_shows(model, cache):
+    """Pairing any one layer's keys with the wrong values must move the logits."""
+    right = _logits(model, copy.deepcopy(cache), tokens(1), 1)
+    for index, layer in enumerate(cache.layers):
+        if getattr(layer, "keys", None) is not None:
+            wrong = copy.deepcopy(cache)
+            wrong.layers[index].keys = layer.keys.flip(-2)
+            moved = _distance(_logits(model, wrong, tokens(1), 1), right)
+            assert moved > 10 * _TOLERANCE, f"wrong keys in layer {index} show by only {moved:.1g}"
+
+
+def _tide_cache(model):
+    return TideCache(model, "1GiB", hot_dtype="f32")
+
+
+def _raised_by_kvtide(error):
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        type(error) is ValueError and Path(kvtide.__file__).parent in Path(frame.filename).parents
+    )
+
+
+def feature_named(refusal):
+    """The reason in a refusal. It must be in kvtide's words, and not those of what went wrong."""
+    text, cause = str(refusal), refusal
+    while cause is not None:
+        quoted = str(cause) and str(cause) in text
+        assert _raised_by_kvtide(cause) or not quoted, f"refused with a stray exception: {text}"
+        cause = cause.__cause__ or cause.__context__
+    return reason_in(text)
+
+
+def reason_in(refusal):
+    """Without the names and numbers that set one model's refusal apart from its like."""
+    reason = re.sub(r"^kvtide cannot serve \w+: |; use the stock cache$", "", refusal)
+    return re.sub(r"\b(its )?layer \d+", "a layer", reason)
+
+
+def refusal_of(model):
+    """None if a TideCache gives the stock cache's logits; else the feature that it refuses.
+
+    Raises if the logits differ, or if the refusal names no feature.
+    """
+    served = copy.deepcopy(model)  # A TideCache changes its model's attention function.
+    try:
+        cache = _tide_cache(served)
+    except ValueError as refusal:
+        return feature_named(refusal)
+    ids, stock = tokens(sum(STEPS)), _stock_cache(model)
+    distances = {
+        "a prompt and single tokens": _distance(
+            _logits(served, cache, ids, STEPS), _logits(model, stock, ids, STEPS)
+        ),
+        "padded generation": _distance(
+            _generated_logits(served, _tide_cache(served)), _generated_logits(model, None)
+        ),
+    }
+    for what, distance in distances.items():
+        assert distance < _TOLERANCE, f"the logits of {what} differ by {distance:.1g} deviations"
+    _check_that_attention_shows(model, stock)
+    return None
