@@ -13,7 +13,6 @@ from kvtide._calibrate import gradients
 from kvtide._calibrate.measurements import choose_types, reversed_types
 from kvtide._eval.passages import plant
 from kvtide.hf import TideCache
-from kvtide.hf._shapes import shapes_of
 
 FROZEN = TESTDATA / "profile-v1.json"
 SMOL = {"layers": 30, "query_heads": 9, "kv_heads": 3, "head_dim": 64}
@@ -34,14 +33,14 @@ def filled(make=kvtide.Cache, budget="96KiB", **options):
     return cache
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "lfm2", "llama4_text"])
 def test_the_gradient_through_attention_is_autograds(family, monkeypatch):
     model = tiny_model(family)
     passage = plant(tokens(300)[0].tolist(), 0, 1, list, random.Random(0))
     monkeypatch.setattr(gradients, "_loss", lambda logits, *_: logits.sin().sum())
     inputs = []
     model.get_input_embeddings().register_forward_hook(lambda *call: inputs.append(call[2]))
-    found, _ = gradients.sensitivities(model, shapes_of(model)[0], passage, torch.Generator())
+    found, _ = gradients.sensitivities(model, passage, torch.Generator())
     stock = inputs[-1].detach().clone().requires_grad_()
     model(inputs_embeds=stock, use_cache=False).logits[0, -150:].sin().sum().backward()
     assert (inputs[-1].grad - stock.grad).norm() < 1e-3 * stock.grad.norm()

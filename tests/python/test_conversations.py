@@ -27,8 +27,6 @@ def test_a_file_resumes_only_for_its_own_model(tmp_path):
         loaded.load(__file__)
     with pytest.raises(ValueError, match="with server= use park"):
         loaded.park("name")
-    with pytest.raises(ValueError, match="recurrent layers"):
-        TideCache(tiny_model("lfm2"), "48KiB").save(path)
 
 
 def test_padded_beams_go_through_the_sidecar(serve):

@@ -4,12 +4,8 @@ import pytest
 import torch
 import transformers
 
-from helpers import FAMILIES, forward, generate, left_pad, tiny_model, tokens
+from helpers import FAMILIES, ample, forward, generate, left_pad, tiny_model, tokens
 from kvtide.hf import TideCache
-
-
-def ample(model):
-    return TideCache(model, "1GiB", hot_dtype="f32")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -87,14 +83,15 @@ def test_qevict_undoes_the_models_own_rope(family):
 @pytest.mark.parametrize(
     ("family", "settings", "cause"),
     [
-        (
-            "deepseek_v3",
-            {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16},
-            "latent",
-        ),
-        ("bloom", {}, "cannot be replaced"),
-        ("mamba", {}, "cannot serve"),
-        ("llama", {"head_dim": 320}, "head_dim is 320"),
+        ("deepseek_v32", FAMILIES["deepseek_v3"] | {"index_n_heads": 2}, "sparse indexer"),
+        ("diffllama", {}, "changes its values after caching"),
+        ("doge", {}, "own attention mask"),
+        ("moshi", {"sliding_window": 24, "ffn_dim": 64}, "drops tokens that its mask would"),
+        ("recurrent_gemma", {"num_hidden_layers": 3}, "recurrent state in its modules"),
+        ("minimax", {"num_local_experts": 2}, "a cache of its own kind"),
+        ("bloom", {}, "ALiBi biases, and its attention function cannot be replaced"),
+        ("mamba", {}, "no KV cache"),
+        ("llama", {"head_dim": 520}, "head_dim is 520"),
     ],
 )
 def test_an_unsupported_model_is_refused_at_construction(family, settings, cause):

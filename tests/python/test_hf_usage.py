@@ -191,37 +191,6 @@ def test_nan_in_a_later_layer_undoes_the_step(model):
     assert forward(model, cache, tokens(3)).equal(expected)
 
 
-def interrupt(*_):
-    raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_a_step_that_stops_between_layers_is_undone(family):
-    model = tiny_model(family)
-    cache = TideCache(model, "1GiB")
-    forward(model, cache, tokens(100))
-    expected = forward(model, cache.fork(), tokens(3))
-    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        forward(model, cache, tokens(200))
-    hook.remove()
-    assert cache.get_seq_length() == 100
-    assert forward(model, cache, tokens(3)).equal(expected)
-
-
-def test_a_step_that_has_moved_recurrent_state_asks_for_a_reset():
-    model = tiny_model("lfm2")
-    cache = tight(model)
-    hook = model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *a: a[2] * torch.nan)
-    with pytest.raises(ValueError, match="NaN"):
-        forward(model, cache, tokens(200))
-    hook.remove()
-    with pytest.raises(RuntimeError, match="call reset"):
-        forward(model, cache, tokens(1))
-    cache.reset()
-    assert forward(model, cache, tokens(1)).isfinite().all()
-
-
 def test_mistakes_are_named(model):
     with pytest.raises(TypeError, match="unknown option 'head_dim'"):
         TideCache(model, "1MiB", head_dim=3)

@@ -14,7 +14,6 @@ from kvtide._profile import read_profile
 from kvtide.hf import TideCache, _probed
 from kvtide.hf._probe import watch
 from kvtide.hf._runner import Runner
-from kvtide.hf._shapes import shapes_of
 
 
 @pytest.fixture
@@ -42,10 +41,12 @@ def said(make):
     return [str(warning.message) for warning in caught if "probe" in str(warning.message)]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "lfm2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", "gpt_oss", "lfm2", "deepseek_v3", "llama4_text"]
+)
 def test_it_sees_the_look_ups_that_the_kernels_report(family):
     model, ids = tiny_model(family), tokens(400)
-    found = watch(Runner(model, None), shapes_of(model)[0], ids[0].tolist(), 128)
+    found = watch(Runner(model, None), ids[0].tolist(), 128)
     cache = TideCache(model, "1GiB", hot_dtype="f32")
     forward(model, cache, ids, 90)
     expected = torch.cat([lookups.double().pow(4).sum(1) for lookups in found.values()])
@@ -53,6 +54,18 @@ def test_it_sees_the_look_ups_that_the_kernels_report(family):
     learnt = torch.tensor(struct.unpack_from(f"<{len(expected)}d", saved, 4)).double()
     assert expected.max() > 0
     torch.testing.assert_close(learnt**0.25, expected**0.25, rtol=1e-3, atol=1e-9)
+
+
+def test_a_heads_look_up_sums_over_the_layers_that_share_it():
+    model, ids = tiny_model("gemma4_text"), tokens(400)
+    found = watch(Runner(model, None), ids[0].tolist(), 128)
+    model.set_attn_implementation("eager")
+    weights = model(ids, output_attentions=True).attentions
+    pages = (torch.arange(400) - 4) // 32
+    distant = (pages > 0) & (pages[:, None] - pages >= 8)
+    expected = sum((weights[layer][0].square() * distant).sum(2) for layer in (1, 3))
+    assert found.keys() == {0, 1}
+    torch.testing.assert_close(found[1], expected.view(2, 2, -1).sum(1), atol=1e-3, rtol=0)
 
 
 def test_it_runs_once_and_is_the_profile_that_the_command_writes(

@@ -29,10 +29,34 @@ def test_settings_are_given_for_each_layer_only_where_they_differ():
     metadata = recorded("gemma2")[2]
     assert (metadata["soft_cap"], metadata["layers.0.sliding_window"]) == ("2.0", "24")
     assert float(metadata["scale"]) == pytest.approx(1 / 3)
-    assert not {"sliding_window", "layers.1.sliding_window"} & metadata.keys()
+    assert not {"sliding_window", "layers.1.sliding_window", "latent"} & metadata.keys()
+    assert metadata["format_version"] == "1"
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "gpt2", "lfm2"])
+@pytest.mark.parametrize(
+    ("family", "wanted", "setting", "widths"),
+    [
+        ("deepseek_v3", 1, ("latent", "true"), {"1.q": 40, "1.k": 8, "1.v": 32}),
+        ("llama4_text", 0, ("attention_chunk", "40"), {"0.q": 32, "0.k": 32, "0.v": 32}),
+        (
+            "gemma4_text",
+            3,
+            ("layers.3.shares_layer", "1"),
+            {"1.q": 32, "1.k": 32, "1.v": 32, "3.q": 32},
+        ),
+    ],
+)
+def test_latent_chunked_and_sharing_layers_make_a_trace_of_version_2(
+    family, wanted, setting, widths
+):
+    _, tensors, metadata = recorded(family, [wanted])
+    assert {name.removeprefix("layers."): x.shape[2] for name, x in tensors.items()} == widths
+    assert {setting, ("format_version", "2")} <= set(metadata.items())
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gpt_oss", "gpt2", "lfm2", "deepseek_v3", "llama4_text", "gemma4_text"]
+)
 def test_every_family_replays_without_loss(replay, tmp_path, family):
     _, tensors, metadata = recorded(family)
     safetensors.torch.save_file(tensors, tmp_path / "t", metadata)

@@ -5,18 +5,20 @@ error's KL is then half the expected square of its effect on that loss.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache as StockCache
 
 from kvtide._cache import Cache
 from kvtide._coding import WINDOW
 from kvtide._eval.passages import Passage
 from kvtide._options import AMPLE, Layer
-from kvtide.hf._hooks import AttendingLayer, Handover, cache_keyword
-from kvtide.hf._shapes import cache_layers
+from kvtide.hf._hooks import cache_keyword
+from kvtide.hf._mask import Mask, unseen
+from kvtide.hf._route import Layout, SurveyedRoute
+from kvtide.hf._routed import RoutedCache
+from kvtide.hf._shapes import survey
 
 SINKS = 4
 _BLOCK = 128  # Queries at a time.
@@ -44,8 +46,7 @@ class Sensitivity:
 
 def _weights(shape: Layer, logits: torch.Tensor, first: int) -> torch.Tensor:
     """The softmax of [heads, group, queries, keys] logits, whose queries begin at `first`."""
-    age = torch.arange(first, logits.shape[3])[:, None] - torch.arange(logits.shape[3])
-    hidden = (age < 0) | (age >= (shape.sliding_window or logits.shape[3]))
+    hidden = unseen(shape, torch.arange(first, logits.shape[3]), torch.arange(logits.shape[3]))
     if shape.soft_cap:
         logits = shape.soft_cap * torch.tanh(logits / shape.soft_cap)
     logits = logits.masked_fill(hidden, -torch.inf)
@@ -55,23 +56,13 @@ def _weights(shape: Layer, logits: torch.Tensor, first: int) -> torch.Tensor:
     return torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], 3).softmax(3)[..., :-1]
 
 
-class _Layer(AttendingLayer):
+class _Layer:
     """Attends exactly, and measures on the way back, a block of queries at a time."""
 
-    def __init__(self, handover: Handover, shape: Layer, context: int) -> None:
-        super().__init__(handover)
+    def __init__(self, shape: Layer, context: int) -> None:
         self.shape = shape
         self._context = context
         self.found: Sensitivity
-
-    def get_seq_length(self) -> int:
-        return 0
-
-    def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **kwargs: Any
-    ) -> torch.Tensor:
-        output: torch.Tensor = _Attention.apply(self, *(x[0].float() for x in (q, k, v)))
-        return output.to(q.dtype)[None]
 
     def _blocks(self, tokens: int) -> Iterator[slice]:
         for start, end in ((0, self._context), (self._context, tokens)):
@@ -145,6 +136,19 @@ class _Attention(torch.autograd.Function):
         return None, *context.layer.backward(*context.saved_tensors, gradients[0].transpose(0, 1))
 
 
+class _Route(SurveyedRoute):
+    def __init__(self, layout: Layout, context: int) -> None:
+        super().__init__(layout)
+        self.layers = [_Layer(shape, context) for shape in layout.shapes]
+
+    def attend(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask
+    ) -> torch.Tensor:
+        parts = (x[0].float() for x in (q, k, v))
+        output: torch.Tensor = _Attention.apply(self.layers[layer], *parts)
+        return output.to(q.dtype)[None]
+
+
 def _loss(logits: torch.Tensor, passage: Passage, generator: torch.Generator) -> torch.Tensor:
     """`logits` are for the end of the context, and then all the questions."""
     prose = logits[: len(logits) - len(passage.questions)].log_softmax(1)
@@ -159,11 +163,12 @@ def _loss(logits: torch.Tensor, passage: Passage, generator: torch.Generator) ->
 
 
 def sensitivities(
-    model: Any, shapes: Sequence[Layer], passage: Passage, generator: torch.Generator
+    model: Any, passage: Passage, generator: torch.Generator
 ) -> tuple[list[Sensitivity], int]:
     """For each layer with KV; and the number of predictions that the loss sums."""
     context = len(passage.context)
-    layers = cache_layers(model.config, lambda handover, i: _Layer(handover, shapes[i], context))
+    served, layout = survey(model)
+    route = _Route(layout, context)
     ids = torch.tensor([passage.context + passage.questions])
     scored = context // 2
     model.requires_grad_(False)
@@ -171,9 +176,9 @@ def sensitivities(
         logits = model(
             inputs_embeds=model.get_input_embeddings()(ids).requires_grad_(),
             use_cache=True,
-            **{cache_keyword(model): StockCache(layers=layers)},
+            **{cache_keyword(model): RoutedCache(served, route)},
             logits_to_keep=scored + len(passage.questions),
         ).logits[0, -scored - len(passage.questions) :]
         _loss(logits.float(), passage, generator).backward()
     predictions = scored + sum(map(len, passage.answers))
-    return [layer.found for layer in layers if isinstance(layer, _Layer)], predictions
+    return [layer.found for layer in route.layers], predictions

@@ -12,7 +12,6 @@ from kvtide._calibrate.gradients import Sensitivity, sensitivities
 from kvtide._coding import round_trip
 from kvtide._core import fit_nvm4_levels
 from kvtide._eval.passages import Passage
-from kvtide._options import Layer
 from kvtide._profile import HeadWeights
 
 Doubles = NDArray[np.float64]
@@ -51,7 +50,6 @@ def _variances(found: Sensitivity, kv_type: str) -> list[float]:
 
 def measure(
     model: Any,
-    shapes: Sequence[Layer],
     passages: Sequence[Passage],
     types: Sequence[str],
     seed: int,
@@ -60,7 +58,7 @@ def measure(
     generator = torch.Generator().manual_seed(seed)
     kl, sums, samples = [], [], []
     for passage in passages:
-        layers, predictions = sensitivities(model, shapes, passage, generator)
+        layers, predictions = sensitivities(model, passage, generator)
         variances = [[_variances(found, kv_type) for kv_type in types] for found in layers]
         kl.append(np.array(variances) / 2 / predictions)
         sums.append([found.sums.double().numpy() for found in layers])

@@ -176,13 +176,19 @@ def run(arguments: argparse.Namespace) -> None:
 
     from kvtide.hf import TideCache  # isort: skip  # First, as it says what to install.
     from kvtide._calibrate.measurements import choose_types, head_weights, measure, reversed_types
-    from kvtide.hf._hooks import AttendingLayer
     from kvtide.hf._probed import probed
     from kvtide.hf._runner import Runner
-    from kvtide.hf._shapes import identity, shapes_of
+    from kvtide.hf._shapes import identity, survey
 
     runner = Runner.load(arguments.model, arguments.dtype)
-    shapes = shapes_of(runner.model)[0]
+    layout = survey(runner.model)[1]
+    shapes, numbers = layout.shapes, layout.numbers
+    for feature, is_used in (
+        ("latent attention", any(shape.latent for shape in shapes)),
+        ("layers that share keys", len(layout.owners()) < len(shapes)),
+    ):
+        if is_used:
+            raise ValueError(f"calibrate cannot measure {feature}; kvtide probe can make a profile")
     dims = [(s.kv_heads, s.head_dim, s.value_dim or s.head_dim) for s in shapes]
     sizes = np.array([[n * token_bytes(t, k, v) for t in types] for n, k, v in dims])
     bytes_for_bit = sum(n * (k + v) for n, k, v in dims) / 8
@@ -190,13 +196,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(
             f"--bits is {arguments.bits:g}, but the narrowest of --types takes {least:.3g}"
         )
-    stock = TideCache(
-        runner.model, arguments.budget, max_tokens=max(arguments.tokens or 0, _TOKENS)
-    )
-    numbers = [n for n, layer in enumerate(stock.layers) if isinstance(layer, AttendingLayer)]
+    # This refuses a budget that is too small before the long work.
+    TideCache(runner.model, arguments.budget, max_tokens=max(arguments.tokens or 0, _TOKENS))
     passages, held_out = _passages(runner, texts, arguments)
     with progress("calibrating", len(passages)) as advance:
-        found = measure(runner.model, shapes, passages, types, arguments.seed, advance)
+        found = measure(runner.model, passages, types, arguments.seed, advance)
 
     kl = found.kl.sum(3).mean(0)
     chosen = choose_types(kl, sizes, arguments.bits * bytes_for_bit)
@@ -207,7 +211,7 @@ def run(arguments: argparse.Namespace) -> None:
         found.nvm4_levels,
         [LayerProfile(number, shape.head_dim, heads) for number, shape, heads in layers],
     )
-    if (looked_up := probed(runner.model, shapes)) is not None:
+    if (looked_up := probed(runner.model, layout)) is not None:
         profile = profile.with_lookups(looked_up)
     reverse = ",".join(types[index] for index in reversed_types(kl, sizes, chosen))
     results = _check(runner, profile, reverse, held_out, arguments)

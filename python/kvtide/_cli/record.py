@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> None:
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {arguments.output}: {error}") from error
 
-    layers, size = len(tensors) // 3, arguments.output.stat().st_size
+    layers, size = sum(name.endswith(".q") for name in tensors), arguments.output.stat().st_size
     if arguments.json:
         print_json(
             {"trace": str(arguments.output), "layers": layers, "tokens": count, "bytes": size}

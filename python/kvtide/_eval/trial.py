@@ -100,7 +100,7 @@ def play(
         cache, passage.context[-schedule.scored :], schedule.step, schedule.scored
     )
     after = _stats(cache)
-    dense_bytes = stock_bytes(cache)
+    dense_bytes = 0 if isinstance(cache, TideCache) else stock_bytes(cache)
     free_run = _free_run(runner, copy.deepcopy(cache), logits[-1], schedule.free_tokens, reference)
     answers = []
     for i, question in enumerate(passage.asked):

@@ -1,18 +1,18 @@
 """A padded batch, held as one cache for each row."""
 
 import bisect
-import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, cast
 
 import torch
 
 from kvtide._arrays import readable
 from kvtide._cache import Cache
-from kvtide.hf._hooks import Mask
+from kvtide.hf._mask import Mask
 from kvtide.hf._padding import LatePadding
+from kvtide.hf._route import Layout, SurveyedRoute
 
 if TYPE_CHECKING:
     from kvtide.client import RemoteCache
@@ -33,45 +33,61 @@ class Row:
         del self.padding[bisect.bisect_left(self.padding, column) :]
 
 
-class Batch:
+class _NoGradient(torch.autograd.Function):
+    """Ties an output to its inputs, so that a backward pass is refused and not silently cut."""
+
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError("no gradient flows through a TideCache; train without it")
+
+
+class Batch(SurveyedRoute):
     """The rows of a batch. Columns count padding; positions in a row's cache do not."""
 
-    def __init__(self, first: AnyCache, layers: int) -> None:
+    def __init__(self, first: AnyCache, layout: Layout) -> None:
+        super().__init__(layout)
         self.rows = [Row(first, [])]
-        self.columns = 0  # Those of the steps that reached every layer.
-        self._layers = layers
-        self.can_roll_back = True  # False if the model has other state, which has moved on.
-        self._within_step = False
+        self._rows_before: list[Row] | None = None  # Within a step, which may have forked them.
         self._late: LatePadding | None = None  # That of the last step.
 
-    def attend(
-        self,
-        layer: int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: Mask,
-    ) -> torch.Tensor:
-        """Takes [batch, heads, tokens, dim]; gives [batch, tokens, heads, dim], zero at padding.
+    def begin(self) -> None:
+        self.undo_half_step()
+        super().begin()
 
-        A step that fails, or that stops between layers, is undone.
-        """
-        if layer == 0:
-            self._begin_step(q.shape[0], mask.real)
-            self._late = None if mask.unread is None else LatePadding(mask.unread)
-        try:
-            output = self._attend_rows(layer, q, k, v, mask.real)
-        except (ValueError, MemoryError):
-            with contextlib.suppress(ValueError, MemoryError, RuntimeError):
-                self.undo_half_step()
-            raise
-        if layer + 1 == self._layers:
-            self.columns, self._within_step = self.columns + q.shape[2], False
+    def attend(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask
+    ) -> torch.Tensor:
+        """The output is zero at padding."""
+        if self._rows_before is None:
+            self._begin_step(len(q), mask)
+        output = self._attend_rows(layer, q, k, v, mask.real)
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            output = _NoGradient.apply(output, q, k, v)
         return output
+
+    def commit(self) -> None:
+        super().commit()
+        self._rows_before = None
+
+    def undo(self) -> bool:
+        try:
+            self.undo_half_step()
+        except (ValueError, MemoryError, RuntimeError, ConnectionError) as error:
+            # Sliding layers can go back only so far once every layer has the step. After any
+            # other failure, the next call tries again.
+            if isinstance(error, ValueError) and not self._waiting:
+                self.commit()
+                return False
+        return super().undo()
 
     def drop_late_padding(self) -> None:
         """A token that was attended before it was known to be padding is taken back."""
-        if self._late is None or self._within_step:
+        if self._late is None or self._rows_before is not None:
             return
         for index in self._late.padded_rows():
             self.rows[index].truncate(self.columns - 1)
@@ -80,27 +96,39 @@ class Batch:
 
     def undo_half_step(self) -> None:
         self.drop_late_padding()
-        if not self._within_step:
+        if self._rows_before is None:
             return
-        if not self.can_roll_back:
-            raise RuntimeError("an earlier forward pass stopped half way; call reset()")
-        self._truncate_rows(self.columns)
-        self._within_step, self._late = False, None
+        if len(self._rows_before) == len(self.rows):
+            self._truncate_rows(self.columns)
+        else:
+            self.rows = self._rows_before
+        self._rows_before = self._late = None
 
-    def _begin_step(self, size: int, real: torch.Tensor | None) -> None:
-        self.undo_half_step()
-        column = self.columns
-        if size != len(self.rows):
-            if len(self.rows) != 1 and column > 0:
+    def _begin_step(self, size: int, mask: Mask) -> None:
+        if size != len(self.rows) and len(self.rows) != 1 and self.columns > 0:
+            raise ValueError(
+                f"the input has {size} rows, but the cache holds {len(self.rows)}; "
+                "call reset() before a new batch"
+            )
+        rows = self.rows
+        if size != len(rows):
+            rows = [copy.deepcopy(rows[0]) for _ in range(size)]
+        if mask.unread is None:
+            self._check_past(rows, mask.given)
+        self._rows_before, self.rows = self.rows, rows
+        self._late = None if mask.unread is None else LatePadding(mask.unread)
+        if mask.real is not None:
+            for row, flags in zip(rows, mask.real, strict=True):
+                row.padding += (self.columns + torch.nonzero(~flags)[:, 0]).tolist()
+
+    def _check_past(self, rows: Sequence[Row], given: torch.Tensor | None) -> None:
+        past = None if given is None or not self.columns else ~given[:, : self.columns].cpu()
+        for index, row in enumerate(rows):
+            if ([] if past is None else past[index].nonzero()[:, 0].tolist()) != row.padding:
                 raise ValueError(
-                    f"the input has {size} rows, but the cache holds {len(self.rows)}; "
-                    "call reset() before a new batch"
+                    f"attention_mask must hide just the padding that row {index} was given "
+                    "before, since a TideCache keeps no padding, and cannot hide a token later"
                 )
-            self.select([0] * size)
-        self._within_step = True
-        if real is not None:
-            for row, flags in zip(self.rows, real, strict=True):
-                row.padding += (column + torch.nonzero(~flags)[:, 0]).tolist()
 
     def _attend_rows(
         self,
@@ -129,7 +157,7 @@ class Batch:
 
     def select(self, indices: Sequence[int]) -> None:
         """Row i becomes the old row indices[i]. Only a row that is wanted twice is forked."""
-        self.drop_late_padding()
+        self.undo_half_step()
         if not indices or not all(0 <= index < len(self.rows) for index in indices):
             raise ValueError(f"cannot select rows {indices} of a batch of {len(self.rows)}")
         self.rows = [
@@ -171,9 +199,9 @@ class Batch:
         if stats.whole_tokens < stats.tokens_seen:
             cache.truncate(stats.whole_tokens)
         self.rows = [Row(cache, [])]
-        self.columns, self._within_step, self._late = stats.whole_tokens, False, None
+        self.columns, self._rows_before, self._late = stats.whole_tokens, None, None
 
     def reset(self) -> None:
         self.rows = [Row(self.rows[0].cache, [])]
         self.rows[0].cache.reset()
-        self.columns, self._within_step, self._late = 0, False, None
+        self.columns, self._rows_before, self._late = 0, None, None

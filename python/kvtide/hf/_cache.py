@@ -1,21 +1,24 @@
 """The transformers cache."""
 
+import contextlib
 import copy
 import os
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
-import transformers
 from typing_extensions import Unpack
 
 from kvtide._cache import Cache
 from kvtide._options import POOL_OPTIONS, Options, check_names
 from kvtide._reports import Stats
 from kvtide.hf._batch import AnyCache, Batch
-from kvtide.hf._hooks import AttendingLayer, Handover, Mask
+from kvtide.hf._note import Note
 from kvtide.hf._probed import with_probe
-from kvtide.hf._shapes import cache_layers, identity, shapes_of
+from kvtide.hf._routed import RoutedCache
+from kvtide.hf._shapes import identity, survey
+from kvtide.hf._side_state import ROPE_DELTAS
+from kvtide.hf._traits import check_same, checksum_of, traits_of
 
 if TYPE_CHECKING:
     from kvtide.client import Client
@@ -24,33 +27,14 @@ if TYPE_CHECKING:
 _Kind = TypeVar("_Kind")
 
 
-class _TideLayer(AttendingLayer):
-    def __init__(self, batch: Batch, handover: Handover, index: int) -> None:
-        super().__init__(handover)
-        self._batch = batch
-        self._index = index  # Among the layers that have a KV cache.
-
-    def get_seq_length(self) -> int:
-        return self._batch.columns
-
-    def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **kwargs: Any
-    ) -> torch.Tensor:
-        if not isinstance(mask, Mask):
-            raise ValueError("TideCache takes a 2D attention_mask, and no prepared 4D mask")
-        if kwargs.get("dropout"):
-            raise ValueError("TideCache is for inference, but dropout is on; call model.eval()")
-        return self._batch.attend(self._index, q, k, v, mask)
-
-
-class TideCache(transformers.Cache):
+class TideCache(RoutedCache):
     """A transformers cache that holds each sequence under a byte budget.
 
         cache = TideCache(model, budget="32MiB")
-        model.generate(**inputs, past_key_values=cache)
+        model.generate(**inputs, cache=cache)
 
-    It selects the model's attention function itself; the model still works with other caches. A
-    model that it cannot serve raises ValueError here. No gradient flows through it.
+    The model is as before with other caches. A model that it cannot serve raises ValueError here,
+    and a forward pass that raises is undone. No gradient flows through it.
 
     Args:
         model: A decoder-only model on the CPU or on one GPU.
@@ -75,17 +59,18 @@ class TideCache(transformers.Cache):
         check_names(options)
         if not isinstance(probe, bool):
             raise TypeError(f"probe is {probe!r}, but must be True or False")
-        shapes, (device, dtype) = shapes_of(model)
+        served, layout = survey(model)
+        model, shapes, device = served.model, layout.shapes, layout.device
         config = model.config.get_text_config(decoder=True)
         defaults = {
             "max_tokens": getattr(config, "max_position_embeddings", None),
-            "hot_dtype": "bf16" if dtype == torch.bfloat16 else "f16",
+            "hot_dtype": "bf16" if layout.dtype == torch.bfloat16 else "f16",
             "model_id": identity(model),
         }
         given = {name: value for name, value in options.items() if value is not None}
         settings = defaults | given
         if probe and settings.get("policy", "adaptive") == "adaptive":
-            settings["profile"] = with_probe(model, shapes, budget, settings)
+            settings["profile"] = with_probe(model, layout, budget, settings)
         self._expected: dict[str, Any] = {"model_id": settings["model_id"], "layers": shapes}
         self._load_options: dict[str, Any] = {}
         cache: AnyCache
@@ -100,9 +85,10 @@ class TideCache(transformers.Cache):
             cache = client.create(shapes, budget=budget, **settings)
         if cache.device != device:
             raise ValueError(f"device is {cache.device}, but the model is on {device}; move it")
-        self._batch = Batch(cache, len(shapes))
-        super().__init__(layers=cache_layers(model.config, partial(_TideLayer, self._batch)))
-        self._batch.can_roll_back = not self._other_layers()
+        self._batch = Batch(cache, layout)
+        super().__init__(served, self._batch)
+        self._is_named = "model_id" in given  # Then it is the caller who tells weights apart.
+        self._traits: dict[str, Any] | None = None  # The model's, when the conversation began.
 
     @property
     def sequences(self) -> list[AnyCache]:
@@ -116,25 +102,26 @@ class TideCache(transformers.Cache):
 
     def pin(self, start: int, end: int) -> None:
         """Keeps the positions [start, end) of every row hot. Padding takes no position."""
-        for cache in self.sequences:
-            cache.pin(start, end)
+        self._check_idle()
+        self._batch.in_every_row(lambda row: row.cache.pin(start, end))
 
     def unpin(self, start: int, end: int) -> None:
         """Lets the policy move every window that those positions touch again."""
+        self._check_idle()
         self._batch.in_every_row(lambda row: row.cache.unpin(start, end))
 
     def set_budget(self, budget: str | int) -> None:
         """Changes the budget of every row. A lower one holds when this returns."""
+        self._check_idle()
         self._batch.in_every_row(lambda row: row.cache.set_budget(budget))
 
     def fork(self) -> "TideCache":
         """Behaves as a copy, but shares pages with this cache until either changes them."""
-        self._batch.undo_half_step()
         return copy.deepcopy(self)
 
     def save(self, path: str | os.PathLike[str], *, note: bytes = b"") -> None:
         """Writes a snapshot of a single conversation, with any bytes of the caller's own."""
-        self._conversation(Cache).save(path, note=note)
+        self._conversation(Cache).save(path, note=self._note(note))
 
     def load(self, path: str | os.PathLike[str]) -> bytes:
         """Becomes what was saved for this model, budget and all. Gives its note."""
@@ -145,7 +132,7 @@ class TideCache(transformers.Cache):
         """As `save`, into the server's store. The cache is then empty."""
         from kvtide.client import RemoteCache
 
-        self._conversation(RemoteCache).park(name, note=note, keep=True)
+        self._conversation(RemoteCache).park(name, note=self._note(note), keep=True)
         self.reset()
 
     def resume(self, name: str) -> bytes:
@@ -160,23 +147,29 @@ class TideCache(transformers.Cache):
         count, columns = -int(tokens_to_remove), self._batch.columns
         if not 0 <= count <= columns:
             raise ValueError(f"crop takes a count from {-columns} to 0, but got {-count}")
+        self._check_whole()
+        if count == columns > 0:
+            self._forget()
+            return
+        self._side.check_crop(count, columns)
         if count:
             self._batch.truncate(columns - count)
-        for layer in self._other_layers():
-            layer.crop(-count)
+        self._side.crop(count)
 
     def reset(self) -> None:
+        self._check_idle()
         self._batch.reset()
-        for layer in self.layers:
-            layer.reset()
+        self._side.reset()
+        self._traits, self._is_torn = None, False
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self._batch.select(beam_idx.tolist())
-        for layer in self._other_layers():
-            layer.reorder_cache(beam_idx)
+        self._check_whole()
+        indices, rows = torch.as_tensor(beam_idx).tolist(), len(self._batch.rows)
+        self._batch.select(indices)
+        self._side.select(indices, rows)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self.reorder_cache(torch.arange(len(self._batch.rows))[indices])
+        self.reorder_cache(torch.arange(len(self._batch.rows))[torch.as_tensor(indices).cpu()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.reorder_cache(torch.arange(len(self._batch.rows)).repeat_interleave(repeats))
@@ -184,23 +177,65 @@ class TideCache(transformers.Cache):
     def __repr__(self) -> str:
         return f"TideCache(rows={len(self._batch.rows)}, {self.stats()})"
 
+    def __copy__(self) -> "TideCache":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TideCache":
+        self._check_whole()
+        self._batch.undo_half_step()
+        twin = object.__new__(type(self))
+        twin.__dict__ = copy.deepcopy(vars(self), memo)
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a TideCache cannot be pickled, since it refers to its model; use save")
+
+    @contextlib.contextmanager
+    def _passing(self, rows: int) -> Iterator[None]:
+        if not self._batch.columns:
+            self._traits = self._traits_now()
+        with super()._passing(rows):
+            yield
+
+    def _forget(self) -> None:
+        """Unlike `reset`, it keeps the rows and their pins."""
+        self._batch.truncate(0)
+        self._side.reset()
+        self._traits = None
+
     def _check_kind(self, kind: type[_Kind]) -> _Kind:
-        if self._other_layers():
-            raise ValueError("a snapshot cannot hold the recurrent layers of a hybrid model")
+        self._check_idle()
         if not isinstance(first := self.sequences[0], kind):
             raise ValueError("with server= use park and resume, and without it save and load")
         return first
 
     def _conversation(self, kind: type[_Kind]) -> _Kind:
+        self._check_whole()
         self._batch.check_single()
         return self._check_kind(kind)
 
-    def _become(self, cache: AnyCache) -> bytes:
-        self._batch.replace(cache)
-        for layer in self.layers:
-            layer.reset()
-        return cache.note
+    def _traits_now(self) -> dict[str, Any]:
+        return traits_of(self._served.model, with_weights=not self._is_named)
 
-    def _other_layers(self) -> list[Any]:
-        """The recurrent layers of a hybrid model, which are the stock cache's own."""
-        return [layer for layer in self.layers if not isinstance(layer, _TideLayer)]
+    def _checksum(self) -> dict[str, Any]:
+        return {} if self._is_named else checksum_of(self._served.model)
+
+    def _note(self, own: bytes) -> bytes:
+        traits = (self._traits or self._traits_now()) | self._checksum()
+        return Note(own, traits, self._batch.columns, self._side.tensors()).to_bytes()
+
+    def _become(self, cache: AnyCache) -> bytes:
+        note, layout, traits = Note.from_bytes(cache.note), self._batch.layout, self._traits_now()
+        check_same(note.traits, traits | self._checksum())
+        tokens = cache.stats().whole_tokens
+        states = {name: x.shape for name, x in note.state.items() if name != ROPE_DELTAS}
+        if tokens and (states != layout.states or (states and note.tokens != tokens)):
+            raise ValueError(
+                "the snapshot lacks the state of this model's recurrent layers, which only "
+                "TideCache's save and park write"
+            )
+        state = {name: x.to(layout.device) for name, x in note.state.items()}
+        self._batch.replace(cache)
+        self._side.take(state, tokens)
+        self._traits, self._is_torn = traits, False
+        return note.own

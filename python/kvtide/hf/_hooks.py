@@ -1,102 +1,59 @@
-"""How a model's attention reaches a cache that does the attending itself.
+"""The attention and mask functions that a model uses while it runs with one of kvtide's caches.
 
-transformers never shows the cache to the attention function. So an `AttendingLayer` tags the keys
-that it hands on, and the function registered here reads the tag. Likewise it tags the length that
-it gives for the mask, and gets a `Mask` in place of a queries-by-keys tensor. Untagged calls go to
-the model's earlier implementation, so the model still works with other caches.
+Calls that bear no tag of a layer go to the model's own implementation. They come from a tower for
+images, or from another thread that is using the model with another cache.
 """
 
-import abc
-import dataclasses
+import contextlib
 import functools
 import inspect
 import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import CacheLayerMixin
 
+from kvtide.hf._latent import up_projection
+from kvtide.hf._layers import Tag, TaggedLength, tag_of
+from kvtide.hf._mask import Mask, UnservableError
 from kvtide.hf._padding import would_wait
+from kvtide.hf._route import Call
 
-_TAG = "_kvtide_layer"
-
-
-class _TaggedLength(int):
-    pass
-
-
-@dataclasses.dataclass(frozen=True)
-class Mask:
-    """A causal mask.
-
-    Attributes:
-        real: [batch, new tokens], False at padding; None if there is no padding.
-        unread: The same for a single token on a GPU, in place of `real`. It is not yet known
-            whether any is padding.
-    """
-
-    real: torch.Tensor | None
-    sliding_window: int | None
-    unread: torch.Tensor | None = None
+_lock = threading.Lock()
+_passes: Counter[int] = Counter()  # Those in progress, by the id of a config.
+_own: dict[str, str | None] = {}  # The implementation behind each name that is registered here.
 
 
-@dataclasses.dataclass
-class Handover:
-    """Shared by the layers of a cache, to notice a model that attends in some other way."""
+def _attend(
+    tag: Tag, module: Any, q: torch.Tensor, k: torch.Tensor, mask: Any, keywords: dict[str, Any]
+) -> torch.Tensor:
+    layer, v = tag
+    number = layer.number
+    if getattr(module, "is_kv_shared_layer", False):
+        number = module.layer_idx
+    if not hasattr(module, "expand_kv"):
+        return layer.route.take(Call(number, layer.number, False, q, k, v, mask, keywords))
 
-    awaits_attention: bool = False
-
-
-class AttendingLayer(CacheLayerMixin, abc.ABC):
-    """A cache layer that keeps no tensors, and is called to attend after each update."""
-
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, handover: Handover) -> None:
-        super().__init__()
-        self.handover = handover
-
-    @abc.abstractmethod
-    def get_seq_length(self) -> int:
-        """The tokens seen, padding included, and never the tokens kept."""
-
-    @abc.abstractmethod
-    def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **kwargs: Any
-    ) -> torch.Tensor:
-        """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim]."""
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        if self.handover.awaits_attention:
-            raise RuntimeError(
-                "the model cached keys but did not attend through kvtide, so its output would "
-                "be wrong; use a TideCache only with the model that it was made for, and do not "
-                "change that model's attention implementation afterwards"
-            )
-        self.handover.awaits_attention = True
-        setattr(key_states, _TAG, self)
-        return key_states, value_states
-
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """There is nothing to allocate."""
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return _TaggedLength(self.get_seq_length() + query_length), 0
-
-    def reset(self) -> None:
-        self.handover.awaits_attention = False
-
-    def get_max_length(self) -> int:
-        return -1
+    # The model caches the latent as its keys, and the rotary part as its values.
+    up = up_projection(module, q, k, v.shape[3])
+    shifts_matter = keywords.get("s_aux") is not None or keywords.get("softcap")
+    if shifts_matter and up.bias is not None:
+        raise UnservableError(
+            "it has latent attention with sinks or a soft cap, and a kv_b_proj that may have a bias"
+        )
+    keywords = keywords | {"scaling": keywords.get("scaling") or q.shape[3] ** -0.5}
+    q = up.absorb(q)
+    if v.shape[3] == 0:  # kvtide needs a rotary channel.
+        q, v = (torch.nn.functional.pad(x, (0, 1)) for x in (q, v))
+    return up.expand(layer.route.take(Call(number, layer.number, True, q, v, k, mask, keywords)))
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention(
-    fallback: str,
+    own: str | None,
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -104,63 +61,79 @@ def _attention(
     attention_mask: Any,
     **kwargs: Any,
 ) -> Any:
-    layer = getattr(key, _TAG, None)
-    if layer is not None:
-        layer.handover.awaits_attention = False
-        return layer.attend(query, key, value, attention_mask, **kwargs), None
+    if (tag := tag_of(key)) is not None:
+        if value is not tag.values:
+            raise UnservableError("it changes its values after caching them")
+        return _attend(tag, module, query, key, attention_mask, kwargs), None
     if isinstance(attention_mask, Mask):
-        raise ValueError("it changes its keys after caching them, as latent attention does")
-    if fallback == "eager":
+        raise UnservableError("it attends over keys that it did not cache, or has changed since")
+    if own in (None, "eager"):
         stock = sys.modules[inspect.unwrap(type(module).forward).__module__].eager_attention_forward
     else:
-        stock = AttentionInterface()[fallback]
+        stock = AttentionInterface()[own]
     return stock(module, query, key, value, attention_mask, **kwargs)
 
 
-def _looks_ahead(mask_function: Any, batch_size: int, first: int, end: int, device: Any) -> bool:
-    rows = torch.arange(batch_size, device=device)[:, None]
-    positions = torch.arange(first, end - 1, device=device)[None]
-    return bool(mask_function(rows, rows * 0, positions, positions + 1).any())
-
-
-def _mask(fallback: str, **kwargs: Any) -> Any:
-    end = kwargs["kv_length"]
-    if not isinstance(end, _TaggedLength):
-        return AttentionMaskInterface()[fallback](**kwargs)
-    new = kwargs["q_length"]
-    if kwargs.get("use_vmap") or (
-        new > 1
-        and _looks_ahead(
-            kwargs["mask_function"], kwargs["batch_size"], end - new, end, kwargs.get("device")
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _mask(own: str | None, **kwargs: Any) -> Any:
+    if not isinstance(kwargs["kv_length"], TaggedLength):
+        stock = AttentionMaskInterface().get(own)
+        return None if stock is None else stock(**kwargs)
+    end, new, given = int(kwargs["kv_length"]), kwargs["q_length"], kwargs.get("attention_mask")
+    mask = Mask(
+        kwargs["mask_function"],
+        bool(kwargs.get("use_vmap")),
+        kwargs.get("local_size"),
+        range(end - new, end),
+    )
+    if given is None:
+        return mask
+    if given.ndim != 2 or len(given) != kwargs["batch_size"] or given.shape[1] < end:
+        raise ValueError(
+            f"attention_mask is {list(given.shape)}, but must have {kwargs['batch_size']} rows, "
+            f"and cover the {end - new} tokens in the cache and the {new} new ones"
         )
-    ):
-        raise ValueError("the attention mask is not causal, and kvtide attends only causally")
-    real = kwargs.get("attention_mask")
-    if real is not None:
-        if real.shape[-1] < end:
-            raise ValueError(
-                f"attention_mask covers {real.shape[-1]} tokens, but must cover the "
-                f"{end - new} in the cache and the {new} new ones"
-            )
-        real = real[:, end - new : end]
-        if new == 1 and would_wait(real):
-            return Mask(None, kwargs.get("local_size"), real)
-    return Mask(None if real is None or real.all() else real, kwargs.get("local_size"))
+    mask.given, real = given[:, :end], given[:, end - new : end]
+    if new == 1 and would_wait(real):
+        mask.unread = real
+    elif not real.all():
+        mask.real = real
+    return mask
 
 
-def select_attention(model: Any) -> None:
-    """Makes the model attend through this module."""
-    current = model.config._attn_implementation or "sdpa"
-    if not current.startswith("kvtide_"):
-        model.set_attn_implementation("kvtide_eager" if current == "eager" else "kvtide_sdpa")
+def _name_over(own: str | None) -> str:
+    """It hides that of the model's own, as models look for words like "flash" in it."""
+    for name, behind in _own.items():
+        if behind == own:
+            return name
+    name = f"kvtide_{len(_own)}"
+    AttentionInterface.register(name, functools.partial(_attention, own))
+    AttentionMaskInterface.register(name, functools.partial(_mask, own))
+    _own[name] = own
+    return name
+
+
+@contextlib.contextmanager
+def attending_here(configs: Sequence[Any]) -> Iterator[None]:
+    """Selects these functions, until the last pass that uses each config has ended."""
+    with _lock:
+        for config in configs:
+            if config._attn_implementation not in _own:
+                config._attn_implementation_internal = _name_over(config._attn_implementation)
+            _passes[id(config)] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            for config in configs:
+                _passes[id(config)] -= 1
+                if not _passes[id(config)]:
+                    del _passes[id(config)]
+                    name = config._attn_implementation
+                    config._attn_implementation_internal = _own.get(name, name)
 
 
 def cache_keyword(model: Any) -> str:
     """The name under which this release of transformers takes a cache."""
     takes_cache = "cache" in inspect.signature(model.forward).parameters
     return "cache" if takes_cache else "past_key_values"
-
-
-for _fallback in ("eager", "sdpa"):
-    AttentionInterface.register(f"kvtide_{_fallback}", functools.partial(_attention, _fallback))
-    AttentionMaskInterface.register(f"kvtide_{_fallback}", functools.partial(_mask, _fallback))

@@ -6,17 +6,17 @@ On running prose those heads are nearly always idle, so a cache would learn of t
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers.cache_utils import Cache
 
 from kvtide._eval.passages import NAMES
 from kvtide._options import Layer
 from kvtide._profile import HeadWeights, LayerProfile, Profile
-from kvtide.hf._hooks import AttendingLayer, Handover
+from kvtide.hf._mask import Mask, unseen
+from kvtide.hf._route import Layout, SurveyedRoute
+from kvtide.hf._routed import RoutedCache
 from kvtide.hf._runner import Runner
-from kvtide.hf._shapes import cache_layers, identity, shapes_of
+from kvtide.hf._shapes import identity, survey
 
 _TOKENS, _LEAST_TOKENS = 1536, 512
 _FACTS, _PASSAGES, _PASSAGE_TOKENS = 8, 8, 24
@@ -24,45 +24,51 @@ _FACTS, _PASSAGES, _PASSAGE_TOKENS = 8, 8, 24
 _SINKS, _PAGE, _LOOKUP_PAGES = 4, 32, 8
 
 
-class _WatchingLayer(AttendingLayer):
+class _Watcher(SurveyedRoute):
     """Attends in plain torch, and notes each token's look-up in each KV head."""
 
-    def __init__(self, handover: Handover, shape: Layer) -> None:
-        super().__init__(handover)
-        self._shape = shape
-        self._keys: list[torch.Tensor] = []
-        self._values: list[torch.Tensor] = []
-        self.lookups: list[torch.Tensor] = []  # Each is [KV heads, tokens].
-
-    def get_seq_length(self) -> int:
-        return sum(part.shape[1] for part in self._keys)
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._rows: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        # For each layer that holds keys and each pass, [KV heads, tokens].
+        self.lookups: dict[int, list[torch.Tensor]] = {}
 
     def attend(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **kwargs: Any
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask
     ) -> torch.Tensor:
-        self._keys.append(k[0])
-        self._values.append(v[0])
-        keys, values = (torch.cat(rows, 1).float()[:, None] for rows in (self._keys, self._values))
-        positions = torch.arange(keys.shape[2], device=q.device)
-        asking = positions[-q.shape[2] :, None]
-        weights = self._weigh(q[0].float().unflatten(0, (len(keys), -1)), keys, asking - positions)
-        pages, own_page = (positions - _SINKS) // _PAGE, (asking - _SINKS) // _PAGE
+        shape = self.layout.shapes[layer]
+        owner = layer if shape.shares_layer is None else shape.shares_layer
+        if owner == layer:
+            self._rows.setdefault(layer, []).append((k[0], v[0]))
+            self.lookups.setdefault(layer, []).append(k.new_zeros(k.shape[1:3], dtype=torch.float))
+        parts = zip(*self._rows[owner], strict=True)
+        keys, values = (torch.cat(rows, 1).float() for rows in parts)
+        if shape.latent:
+            keys = torch.cat([values, keys], -1)
+        positions = torch.arange(keys.shape[1], device=q.device)
+        asking = positions[-q.shape[2] :]
+        queries = q[0].float().unflatten(0, (len(keys), -1))
+        weights = _weigh(shape, queries, keys, unseen(shape, asking, positions))
+        pages, own_page = (positions - _SINKS) // _PAGE, (asking[:, None] - _SINKS) // _PAGE
         distant = (pages > 0) & (own_page - pages >= _LOOKUP_PAGES)
-        self.lookups.append((weights.square().sum(1) * distant).sum(-1))
-        return (weights @ values).flatten(0, 1).transpose(0, 1)[None].to(q.dtype).contiguous()
+        self.lookups[owner][-1] += (weights.square().sum(1) * distant).sum(-1)
+        output = (weights.flatten(1, 2) @ values).view(q.shape[1], q.shape[2], -1)
+        return output.transpose(0, 1)[None].to(q.dtype).contiguous()
 
-    def _weigh(self, queries: torch.Tensor, keys: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
-        """Gives [KV heads, group, queries, keys]."""
-        shape = self._shape
-        logits = (queries * (shape.scale or shape.head_dim**-0.5)) @ keys.mT
-        if shape.soft_cap:
-            logits = shape.soft_cap * torch.tanh(logits / shape.soft_cap)
-        unseen = (ages < 0) | (ages >= (shape.sliding_window or ages.shape[1]))
-        logits.masked_fill_(unseen, -torch.inf)
-        if shape.sink_logits is None:
-            return logits.softmax(-1)
-        sinks = logits.new_tensor(shape.sink_logits).view(*logits.shape[:2], 1, 1)
-        return (logits - logits.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp()
+
+def _weigh(
+    shape: Layer, queries: torch.Tensor, keys: torch.Tensor, hidden: torch.Tensor
+) -> torch.Tensor:
+    """Gives [KV heads, group, queries, keys]."""
+    scaled = queries * (shape.scale or shape.head_dim**-0.5)
+    logits = torch.einsum("hgqd,hkd->hgqk", scaled, keys)
+    if shape.soft_cap:
+        logits = shape.soft_cap * torch.tanh(logits / shape.soft_cap)
+    logits.masked_fill_(hidden, -torch.inf)
+    if shape.sink_logits is None:
+        return logits.softmax(-1)
+    sinks = logits.new_tensor(shape.sink_logits).view(*logits.shape[:2], 1, 1)
+    return (logits - logits.logsumexp(-1, keepdim=True).logaddexp(sinks)).exp()
 
 
 def _script(runner: Runner) -> tuple[list[int], list[int]]:
@@ -90,32 +96,30 @@ def _script(runner: Runner) -> tuple[list[int], list[int]]:
     return runner.start_tokens() + text + prose[_FACTS * stride :], asked
 
 
-def watch(
-    runner: Runner, shapes: Sequence[Layer], tokens: Sequence[int], chunk: int
-) -> dict[int, torch.Tensor]:
-    """Each token's look-up, as [KV heads, tokens], by the layer's number in the model."""
+def watch(runner: Runner, tokens: Sequence[int], chunk: int) -> dict[int, torch.Tensor]:
+    """Each token's look-up, as [KV heads, tokens], by the number of each layer that holds keys.
+
+    It sums over the layers that share those.
+    """
     if max(tokens) >= runner.model.get_input_embeddings().weight.shape[0]:
         raise ValueError("the tokenizer has more tokens than the model")
-    layers = cache_layers(runner.model.config, lambda over, i: _WatchingLayer(over, shapes[i]))
+    served, layout = survey(runner.model)
+    watcher = _Watcher(layout)
     with torch.random.fork_rng(devices=[]):
-        runner.read(Cache(layers=layers), tokens, chunk, lambda _: None)
-    return {
-        number: torch.cat(layer.lookups, 1)
-        for number, layer in enumerate(layers)
-        if isinstance(layer, _WatchingLayer)
-    }
+        runner.read(RoutedCache(served, watcher), tokens, chunk, lambda _: None)
+    return {layout.numbers[i]: torch.cat(parts, 1) for i, parts in watcher.lookups.items()}
 
 
 def probe(runner: Runner, chunk: int = 128) -> Profile:
     """A profile with each head's look-up, and nothing else."""
     if runner.model.training:
         raise ValueError("the model is in training mode; call model.eval()")
-    shapes = shapes_of(runner.model)[0]
+    owners = survey(runner.model)[1].owners()
     text, asked = _script(runner)
     layers = []
-    found = watch(runner, shapes, text + asked, chunk)
-    for shape, (number, lookups) in zip(shapes, found.items(), strict=True):
-        means = lookups[:, len(text) :].mean(1)
+    found = watch(runner, text + asked, chunk)
+    for number, shape in owners.items():
+        means = found[number][:, len(text) :].mean(1)
         if not means.isfinite().all():
             raise ValueError(f"the attention of layer {number} overflows")
         heads = [HeadWeights(1, 1, 1, lookup) for lookup in means.tolist()]

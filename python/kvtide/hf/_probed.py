@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from kvtide._files import check_writable
 from kvtide._options import POOL_OPTIONS, Layer
 from kvtide._profile import Profile, read_profile
 from kvtide.hf._probe import probe
+from kvtide.hf._route import Layout
 from kvtide.hf._runner import Runner
 from kvtide.hf._shapes import identity
 
@@ -29,7 +30,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "kvtide"
 
 
-def _read(path: Path, model_id: str, shapes: Sequence[Layer]) -> Profile:
+def _read(path: Path, model_id: str, shapes: Collection[Layer]) -> Profile:
     try:
         profile = read_profile(path)
         heads = [[0 <= head.lookup <= 1e6 for head in layer.heads] for layer in profile.layers]
@@ -58,9 +59,9 @@ def _run(path: Path, model: Any) -> Profile:
     return profile
 
 
-def probed(model: Any, shapes: Sequence[Layer]) -> Profile | None:
+def probed(model: Any, layout: Layout) -> Profile | None:
     """None if it cannot be had, which is told once."""
-    model_id = identity(model)
+    model_id, shapes = identity(model), layout.owners().values()
     path = cache_folder() / f"probe{_EDITION}-{model_id}.json"
     if path not in _found:
         try:
@@ -76,27 +77,26 @@ def probed(model: Any, shapes: Sequence[Layer]) -> Profile | None:
     return _found[path]
 
 
-def _can_bind(
-    model: Any, shapes: Sequence[Layer], budget: str | int, settings: Mapping[str, Any]
-) -> bool:
+def _can_bind(model: Any, layout: Layout, budget: str | int, settings: Mapping[str, Any]) -> bool:
     """Whether the model can read more than the budget holds. It also refuses bad options."""
     elsewhere = (*POOL_OPTIONS, "backing", "backing_limit")  # Perhaps a sidecar's.
     options = {name: value for name, value in settings.items() if name not in elsewhere}
-    stats = Cache(shapes, budget=budget, threads=1, **options).stats()
+    stats = Cache(layout.shapes, budget=budget, threads=1, **options).stats()
     tokens = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    shapes = layout.owners().values()
     numbers = sum(s.kv_heads * (s.head_dim + (s.value_dim or s.head_dim)) for s in shapes)
     number_bytes = 4 if "32" in str(settings["hot_dtype"]) else 2
     return stats.budget_bytes < _OVERHEAD * number_bytes * numbers * (tokens or _LONGEST)
 
 
 def with_probe(
-    model: Any, shapes: Sequence[Layer], budget: str | int, settings: Mapping[str, Any]
+    model: Any, layout: Layout, budget: str | int, settings: Mapping[str, Any]
 ) -> Profile | None:
     """The profile of `settings`, with the probe's look-ups if it lacks them and they can matter."""
     given = read_profile(settings["profile"]) if "profile" in settings else None
-    if (given is not None and given.has_lookups) or not _can_bind(model, shapes, budget, settings):
+    if (given is not None and given.has_lookups) or not _can_bind(model, layout, budget, settings):
         return given
-    if (found := probed(model, shapes)) is None:
+    if (found := probed(model, layout)) is None:
         return given
     if given is None:
         return dataclasses.replace(found, model_id=settings["model_id"])

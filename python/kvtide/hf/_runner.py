@@ -136,6 +136,7 @@ class Runner:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=max_new_tokens,
             do_sample=False,
+            use_cache=True,
             streamer=streamer,
             **{cache_keyword(self.model): cache},
         )

@@ -1,0 +1,56 @@
+"""What a TideCache writes as a snapshot's note; docs/transformers.md gives its format."""
+
+import dataclasses
+import json
+import struct
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from kvtide._core import SnapshotError
+
+_MAGIC, _VERSION = b"\x89kvtide-hf\r\n", 1
+_HEAD = struct.Struct(f"<{len(_MAGIC)}sI")
+
+
+def _tensor(data: bytes) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """The caller's `own` bytes, the model's `traits`, and the side `state` after `tokens`."""
+
+    own: bytes
+    traits: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tokens: int = 0
+    state: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        if not isinstance(self.own, bytes):
+            raise TypeError(f"note is a {type(self.own).__name__}, but must be bytes")
+        facts = json.dumps({"tokens": self.tokens, "model": self.traits}).encode()
+        tensors = {name: x.detach().cpu().contiguous() for name, x in self.state.items()}
+        tensors |= {"note": _tensor(self.own), "facts": _tensor(facts)}
+        return _HEAD.pack(_MAGIC, _VERSION) + safetensors.torch.save(tensors)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Note":
+        """One that a TideCache did not write, or an earlier one did, is all the caller's own."""
+        if len(data) < _HEAD.size or not data.startswith(_MAGIC):
+            return cls(data)
+        if (version := _HEAD.unpack_from(data)[1]) != _VERSION:
+            raise SnapshotError(
+                f"the snapshot's TideCache state is of version {version}, but this kvtide reads "
+                f"{_VERSION}; use a newer kvtide"
+            )
+        try:
+            tensors = safetensors.torch.load(data[_HEAD.size :])
+            own, text = (tensors.pop(name).numpy().tobytes() for name in ("note", "facts"))
+            facts = json.loads(text)
+            return cls(own, dict(facts["model"]), int(facts["tokens"]), tensors)
+        except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+            raise SnapshotError("the snapshot's TideCache state is damaged") from error
