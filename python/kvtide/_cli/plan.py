@@ -2,20 +2,18 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
-from kvtide._cache import Cache
 from kvtide._cli import arguments as shared
 from kvtide._cli.display import print_json, print_table
-from kvtide._coding import token_bytes
 from kvtide._core import CacheOptions, format_bytes, parse_bytes
-from kvtide._options import AMPLE, Layer, Options
+from kvtide._plan.compression import check_compression, kept_by
 from kvtide._plan.config import Config, load_config
 from kvtide._plan.energy import read_energy
-from kvtide._plan.shape import Shape, Weights, estimate_weights, shape_of
+from kvtide._plan.model import shape_of
+from kvtide._plan.shape import Shape, reach
 from kvtide._plan.traffic import Traffic, recommend
-from kvtide._precheck import check_early
+from kvtide._plan.weights import weights_of
 
 NAME = "plan"
 EXAMPLE = "kvtide plan HuggingFaceTB/SmolLM2-135M-Instruct --tokens 8192 --memory 4GiB"
@@ -47,91 +45,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
-def _elements(layer: Layer) -> int:
-    return layer.kv_heads * (layer.head_dim + (layer.value_dim or layer.head_dim))
-
-
-def _element_bytes(hot_dtype: str) -> int:
+def _checked_dtype(hot_dtype: str) -> str:
     options = CacheOptions()
-    options.hot_dtype = hot_dtype  # It checks the name.
-    return 4 if options.hot_dtype == "f32" else 2
+    options.hot_dtype = hot_dtype
+    return options.hot_dtype
 
 
-def _weights(config: Config, shape: Shape, given: str | None) -> Weights:
-    size = None if given is None else parse_bytes("--weights", given)
-    if size is not None and not config.get("num_experts"):
-        return Weights(size, size)
-    try:
-        estimate = estimate_weights(config, shape)
-    except ValueError as error:
-        if size is None:
-            raise ValueError(f"{error}; give the weights' size with --weights") from None
-        return Weights(size, size)
-    if size is None:
-        return estimate
-    return Weights(size, max(1, size * estimate.read // estimate.stored))
-
-
-def _coded_bytes(layers: Sequence[Layer], kv_types: str) -> list[float]:
-    Cache(layers, budget=AMPLE, policy="fixed", kv_types=kv_types)  # It checks the list.
-    entries = kv_types.split(",")
-    entries += entries[-1:] * (len(layers) - len(entries))
-    return [
-        layer.kv_heads * token_bytes(entry, layer.head_dim, layer.value_dim or layer.head_dim)
-        for layer, entry in zip(layers, entries, strict=True)
-    ]
-
-
-def _kept_bytes(dense: Traffic, tokens: int, arguments: argparse.Namespace) -> int:
-    if arguments.kv_types is not None:
-        coded = _coded_bytes(dense.layers, arguments.kv_types)
-        return dataclasses.replace(dense, token_bytes=coded).kv_bytes(tokens)
-    check_early(arguments.budget, Options())
-    budget = arguments.budget.strip()
-    if budget.endswith("%"):
-        size = int(
-            tokens * sum(_elements(layer) for layer in dense.layers) * 2 * float(budget[:-1]) / 100
-        )
-    else:
-        size = parse_bytes("--budget", budget)
-    return min(dense.kv_bytes(tokens), size)
+def _context_tokens(config: Config, shape: Shape) -> int:
+    if config.get("max_position_embeddings", shape.default_context) is None:
+        raise ValueError("the config lacks max_position_embeddings; give --tokens")
+    return config.count("max_position_embeddings", shape.default_context)
 
 
 def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
     memory = parse_bytes("--memory", arguments.memory)
+    given = None if arguments.weights is None else parse_bytes("--weights", arguments.weights)
+    hot_dtype = _checked_dtype(arguments.hot_dtype)
+    check_compression(arguments.budget, arguments.kv_types)
     config = load_config(arguments.model)
-    shape = shape_of(config)
-    weights = _weights(config, shape, arguments.weights)
-    if arguments.tokens is None and config.get("max_position_embeddings") is None:
-        raise ValueError("the config lacks max_position_embeddings; give --tokens")
-    tokens, batch = arguments.tokens or config.count("max_position_embeddings"), arguments.batch
-    size = _element_bytes(arguments.hot_dtype)
-    sizes = [size * _elements(layer) for layer in shape.layers]
-    dense = Traffic(shape.layers, sizes, weights.read)
-    kept = _kept_bytes(dense, tokens, arguments)
+    shape = shape_of(config, hot_dtype)
+    weights = weights_of(config, shape, given)
+    tokens = arguments.tokens or _context_tokens(config, shape)
+    batch, stock = arguments.batch, shape.stock
+    dense = Traffic(stock, weights.read)
+    kept = kept_by(shape, tokens, hot_dtype, arguments.budget, arguments.kv_types)
+    refusal = kept.refusal or shape.refusal
     room = max(0, memory - weights.stored)
     return {
         "model": arguments.model,
         "modeled": True,
+        "source": shape.source,
+        "source_reason": shape.unwatched,
         "layers": shape.all_layers,
-        "kv_layers": len(shape.layers),
-        "sliding_layers": sum(layer.sliding_window is not None for layer in shape.layers),
-        "kv_heads": shape.layers[0].kv_heads,
-        "head_dim": shape.layers[0].head_dim,
+        "kv_layers": len(stock.layers),
+        "sliding_layers": sum(reach(layer) is not None for layer in stock.layers),
+        "latent_layers": sum(layer.latent for layer in stock.layers),
+        "kv_heads": stock.layers[0].kv_heads,
+        "head_dim": stock.layers[0].head_dim,
         "tokens": tokens,
         "batch": batch,
         "weight_bytes": weights.stored,
         "weight_read_bytes": weights.read,
-        "weights_estimated": arguments.weights is None,
-        "kv_bytes_per_token": sum(sizes),
-        "kv_bytes": dense.kv_bytes(tokens),
+        "float32_weight_bytes": 4 * sum(part.stored for part in shape.matrices) or None,
+        "weights_estimated": given is None,
+        "kv_bytes_per_token": stock.bytes_per_token(),
+        "kv_bytes": stock.kv_bytes(tokens),
+        "state_bytes": stock.state_bytes,
         "kv_share": dense.share(tokens),
         "speedup_ceiling": dense.speedup(tokens, 1),
         "compression": arguments.kv_types or arguments.budget,
-        "compressed_bytes": kept,
+        "compressed_bytes": kept.bytes,
         "memory_bytes": memory,
-        "sequences": room // dense.kv_bytes(tokens),
-        "compressed_sequences": room // max(1, kept),
+        "sequences": room // (stock.kv_bytes(tokens) + stock.state_bytes),
+        "compressed_sequences": room // max(1, kept.bytes + stock.state_bytes),
         "traffic": [
             {
                 "tokens": n,
@@ -144,19 +110,54 @@ def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
         ],
         "read_energy": [dataclasses.asdict(energy) for energy in read_energy()],
         "not_modeled": shape.not_modeled,
-        "recommendation": recommend(dense, tokens, batch, kept),
+        "refusal": refusal,
+        "recommendation": f"{refusal}." if refusal else recommend(dense, tokens, batch, kept.bytes),
     }
 
 
-def _print_plan(plan: dict[str, Any]) -> None:
+def _print_model(plan: dict[str, Any]) -> None:
     print(
         f"{plan['model']}: every figure is modeled, not measured.\n\n"
-        f"{plan['kv_layers']} of {plan['layers']} layers have KV "
-        f"({plan['sliding_layers']} sliding), with {plan['kv_heads']} heads of size "
-        f"{plan['head_dim']}: {plan['kv_bytes_per_token']:,} B a token.\nThe weights take "
-        f"{format_bytes(plan['weight_bytes'])}"
-        + (", estimated from the config.\n" if plan["weights_estimated"] else ".\n")
+        f"{plan['kv_layers']} of {plan['layers']} layers have KV of their own "
+        f"({plan['sliding_layers']} sliding or chunked, {plan['latent_layers']} latent): "
+        f"{plan['kv_bytes_per_token']:,} B a token."
     )
+    if plan["state_bytes"]:
+        print(f"Each sequence also has {format_bytes(plan['state_bytes'])} of constant state.")
+    if plan["source_reason"]:
+        print(f"That is only as the config states it: {plan['source_reason']}.")
+    print(
+        f"The weights take {format_bytes(plan['weight_bytes'])}"
+        + (", going by the config" if plan["weights_estimated"] else "")
+        + f", and a step reads {format_bytes(plan['weight_read_bytes'])} of them."
+    )
+    if (wide := plan["float32_weight_bytes"] or 0) > plan["weight_bytes"]:
+        print(
+            f"Unless given --dtype, kvtide generate loads them as float32: {format_bytes(wide)}"
+            + (", which is more than --memory." if wide > plan["memory_bytes"] else ".")
+        )
+    print()
+
+
+def _print_energy(plan: dict[str, Any]) -> None:
+    print("\nReading a coordinate from non-volatile memory, at head size 128:\n")
+    print_table(
+        ["format", "pJ", "ratio", "without the multiply-add", "metadata"],
+        [
+            [
+                e["format"],
+                f"{e['picojoules']:.3f}",
+                f"{e['ratio']:.1f}",
+                f"{e['ratio_without_multiply_add']:.1f}",
+                f"{e['metadata_share']:.1%}",
+            ]
+            for e in plan["read_energy"]
+        ],
+    )
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    _print_model(plan)
     memory = format_bytes(plan["memory_bytes"])
     print_table(
         ["cache", f"at {plan['tokens']:,} tokens", f"sequences in {memory}, beside the weights"],
@@ -176,20 +177,8 @@ def _print_plan(plan: dict[str, Any]) -> None:
         row.append(f"{cell['kv_share']:.1%}, {cell['speedup_ceiling']:.2f}x")
     batches = dict.fromkeys(f"batch {cell['batch']}" for cell in plan["traffic"])
     print_table(["tokens", *batches], rows.values(), 0)
-    print("\nReading a coordinate from non-volatile memory, at head size 128:\n")
-    print_table(
-        ["format", "pJ", "ratio", "without the multiply-add", "metadata"],
-        [
-            [
-                e["format"],
-                f"{e['picojoules']:.3f}",
-                f"{e['ratio']:.1f}",
-                f"{e['ratio_without_multiply_add']:.1f}",
-                f"{e['metadata_share']:.1%}",
-            ]
-            for e in plan["read_energy"]
-        ],
-    )
+    if "nvm" in plan["compression"]:
+        _print_energy(plan)
     if plan["not_modeled"]:
         print(f"\nNot modeled: {'; '.join(plan['not_modeled'])}.")
     print(f"\n{plan['recommendation']}")

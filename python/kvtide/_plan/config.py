@@ -14,32 +14,38 @@ _ALIASES = {
     "head_dim": ("attention_head_dim", "kv_channels"),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "block_ff_dim"),
     "num_experts": ("num_local_experts", "n_routed_experts"),
+    "n_shared_experts": ("num_shared_experts",),
+    "first_k_dense_replace": ("num_dense_layers",),
     "max_position_embeddings": ("n_positions",),
     "dtype": ("torch_dtype",),
 }
 _NESTS = ("text_config", "llm_config", "language_config")
 
 
+class UnstatedError(ValueError):
+    """The config is sound, but does not say enough by itself."""
+
+
 class Config:
-    """The fields of the text model, over those of any model that holds it."""
+    """A config's `fields`, and its `text_fields`: the text model's, over those that it inherits."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
         nested = (fields[name] for name in _NESTS if isinstance(fields.get(name), dict))
         inner = next(nested, None)
         self.is_nested = inner is not None
-        self._fields = fields
+        self.fields = self.text_fields = fields
         if inner is not None:
             shared = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
-            self._fields = {name: fields.get(name) for name in shared} | inner
+            self.text_fields = {name: fields.get(name) for name in shared} | inner
 
     def get(self, name: str, default: Any = None) -> Any:
-        values = (self._fields.get(key) for key in (name, *_ALIASES.get(name, ())))
+        values = (self.text_fields.get(key) for key in (name, *_ALIASES.get(name, ())))
         return next((value for value in values if value is not None), default)
 
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
         if value is None:
-            raise ValueError(f"the config lacks {name}")
+            raise UnstatedError(f"the config lacks {name}")
         if type(value) is not int or not least <= value < 2**31:
             raise ValueError(f"the config's {name} is {value!r}, but must be a count")
         return value

@@ -1,37 +1,32 @@
-"""What a decode step reads: the weights once, and each sequence's keys and values once."""
+"""What a decode step reads: the weights once, and each sequence's cache once."""
 
 import dataclasses
-from collections.abc import Sequence
 
-from kvtide._options import Layer
+from kvtide._plan.shape import Holding
 
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """`token_bytes` is for each layer."""
-
-    layers: Sequence[Layer]
-    token_bytes: Sequence[float]
+    stock: Holding
     weight_bytes: int
 
-    def kv_bytes(self, tokens: int) -> int:
-        lengths = (min(tokens, layer.sliding_window or tokens) for layer in self.layers)
-        return round(sum(n * size for n, size in zip(lengths, self.token_bytes, strict=True)))
+    def _step_bytes(self, batch: int, kv_bytes: int) -> int:
+        return self.weight_bytes + batch * (self.stock.state_bytes + kv_bytes)
 
     def share(self, tokens: int, batch: int = 1) -> float:
-        kv = batch * self.kv_bytes(tokens)
-        return kv / (kv + self.weight_bytes)
+        kv_bytes = self.stock.kv_bytes(tokens)
+        return batch * kv_bytes / self._step_bytes(batch, kv_bytes)
 
     def speedup(self, tokens: int, batch: int, kept_bytes: int = 0) -> float:
         """If each sequence kept only so much; by default the ceiling."""
-        dense = self.weight_bytes + batch * self.kv_bytes(tokens)
-        return dense / (self.weight_bytes + batch * kept_bytes)
+        dense = self._step_bytes(batch, self.stock.kv_bytes(tokens))
+        return dense / self._step_bytes(batch, kept_bytes)
 
 
 def recommend(traffic: Traffic, tokens: int, batch: int, kept_bytes: int) -> str:
     share, gain = traffic.share(tokens, batch), traffic.speedup(tokens, batch, kept_bytes)
     where = f"At {tokens:,} tokens and batch {batch}, KV is {share:.1%} of decode traffic"
-    if kept_bytes >= traffic.kv_bytes(tokens):
+    if kept_bytes >= traffic.stock.kv_bytes(tokens):
         return f"{where}, and this configuration is no smaller: it will save nothing."
     if gain < 1.1:
         return (
