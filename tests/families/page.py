@@ -3,13 +3,22 @@
 import re
 import textwrap
 from collections import defaultdict
+from typing import NamedTuple
 
 import transformers
 
 from manual import ROOT
+from planned import ALWAYS, NEVER, WITH_TRANSFORMERS
 
 PAGE = ROOT / "docs" / "families.md"
 SERVED = "equals the stock cache"
+
+_PLANS = {WITH_TRANSFORMERS: "Needs torch and transformers", NEVER: "Refused"}
+
+
+class Outcome(NamedTuple):
+    cache: str  # SERVED, or the reason for the refusal.
+    plan: str
 
 
 def _names(architectures):
@@ -30,9 +39,10 @@ def _table(heading, reasons):
 
 
 def write(outcomes, untested):
-    """`outcomes` has SERVED, or the reason for the refusal, by architecture."""
-    served = [name for name, outcome in outcomes.items() if outcome == SERVED]
-    refused = {name: outcome for name, outcome in outcomes.items() if outcome != SERVED}
+    served = [name for name, (cache, _) in outcomes.items() if cache == SERVED]
+    refused = {name: cache for name, (cache, _) in outcomes.items() if cache != SERVED}
+    plans = [plan for _, plan in outcomes.values()]
+    unplanned = {name: _PLANS[plan] for name, (_, plan) in outcomes.items() if plan != ALWAYS}
     parts = [
         "# Model families",
         _paragraph(
@@ -54,12 +64,29 @@ def write(outcomes, untested):
         _table("Reason", refused),
         "## Untested",
         _table("Why it does not run with the stock cache either", untested),
+        "## Planned",
+        _paragraph(
+            f"`kvtide plan` accepts {len(plans) - plans.count(NEVER)} of the tiny models' configs, "
+            f"and {plans.count(ALWAYS)} of those with no transformers installed. Its KV bytes then "
+            "equal those of the stock cache's tensors after a real pass, but for one row in each "
+            "full window or chunk: a step attends over that row, and the stock cache then drops "
+            "it. These are the others."
+        ),
+        _table("Plan", unplanned),
     ]
     PAGE.write_text("\n\n".join(parts) + "\n")
 
 
+def _by_name(rows):
+    return {name: said for said, names in rows for name in re.findall("`(.*?)`", names)}
+
+
 def read():
     """What `write` was given as `outcomes`."""
-    sections = dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", PAGE.read_text(), re.M | re.S))
-    rows = [(SERVED, sections["Served"]), *re.findall(r"\| (.*) \| (.*) \|", sections["Refused"])]
-    return {name: outcome for outcome, names in rows for name in re.findall("`(.*?)`", names)}
+    text, row = PAGE.read_text(), re.compile(r"\| (.*) \| (.*) \|")
+    sections = dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", text, re.M | re.S))
+    caches = _by_name([(SERVED, sections["Served"]), *row.findall(sections["Refused"])])
+    plans, meaning = _by_name(row.findall(sections["Planned"])), {v: k for k, v in _PLANS.items()}
+    return {
+        name: Outcome(cache, meaning.get(plans.get(name), ALWAYS)) for name, cache in caches.items()
+    }

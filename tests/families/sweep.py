@@ -12,12 +12,15 @@ from concurrent.futures import ProcessPoolExecutor
 import transformers
 
 import page
-from tiny import ARCHITECTURES, UNTESTED, tiny
+from planned import plan_of
+from tiny import ARCHITECTURES, UNTESTED, tiny, tiny_config
 from trial import refusal_of
 
 
 def outcome_of(architecture):
-    return refusal_of(tiny(architecture)) or page.SERVED
+    model = tiny(architecture)
+    refusal = refusal_of(model)
+    return page.Outcome(refusal or page.SERVED, plan_of(tiny_config(architecture), model, refusal))
 
 
 def _try(architecture):
@@ -27,7 +30,7 @@ def _try(architecture):
     try:
         return outcome_of(architecture), None
     except Exception as error:
-        return f"FAILED: {error!r}", traceback.format_exc()
+        return ["FAILED", repr(error)], traceback.format_exc()
 
 
 def main():
@@ -41,7 +44,8 @@ def main():
     outcomes, failed = {}, []
     with ProcessPoolExecutor(arguments.jobs) as pool:
         for name, (outcome, failure) in zip(names, pool.map(_try, names), strict=True):
-            print(f"{name}: {failure if failure and arguments.names else outcome}", flush=True)
+            said = failure if failure and arguments.names else "; ".join(outcome)
+            print(f"{name}: {said}", flush=True)
             outcomes[name] = outcome
             failed += [name] if failure else []
     if failed:

@@ -130,6 +130,8 @@ _EXCEPTIONS = {
     "mamba2": {"num_heads": 8},
     "mellum": _MIXED,
     "mimo_v2_flash": {"head_dim": 48, "v_head_dim": 32},
+    "minimax_m3_vl_text": _layers(_FULL, "indexed_attention")
+    | {"index_block_size": 8, "index_topk_blocks": 2},
     "ministral": _MIXED | {"head_dim": 16},
     "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "modernbert-decoder": {"local_attention": 2 * WINDOW},
@@ -137,7 +139,7 @@ _EXCEPTIONS = {
     "musicgen_melody_decoder": {"num_codebooks": 1},
     "phi3": {"sliding_window": WINDOW},
     "qwen2": _LAST_SLIDES,
-    "qwen4_exp_text": _QWEN4_INDEX,
+    "qwen4_exp_text": _QWEN4_INDEX | {"ple_layer_ids": [1], "eos_token_id": 0},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {
         "attn_layers": ["local", "local"],

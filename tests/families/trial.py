@@ -16,6 +16,7 @@ from tiny import WINDOW
 
 # Chunks that end inside a window and span one, and then single tokens across the end of a chunk.
 STEPS = [WINDOW - 5, WINDOW + 9, WINDOW - 7, *[1] * 5]
+_NEW_TOKENS = 6
 _TOLERANCE = 1e-3  # Of the logits' standard deviation.
 
 
@@ -25,16 +26,21 @@ def _logits(model, cache, ids, steps):
     return torch.cat([model(input_ids=part, **inputs).logits for part in ids.split(steps, 1)], 1)
 
 
+@torch.no_grad()
 def _generated_logits(model, cache):
     ids = left_pad([tokens(2 * WINDOW - 3, seed=1), tokens(WINDOW - 2, seed=2)])
-    options = {"output_logits": True, "return_dict_in_generate": True, "use_cache": True}
-    options |= {"bos_token_id": 0, "pad_token_id": 0, "eos_token_id": None}
-    if cache is not None:
-        options[cache_keyword(model)] = cache
-    output = model.generate(
-        ids, attention_mask=(ids != 0).long(), max_new_tokens=6, do_sample=False, **options
-    )
-    return torch.stack(output.logits)
+    mask, inputs = (ids != 0).long(), {cache_keyword(model): cache, "use_cache": True}
+    if not model.config.model_type.startswith("musicgen"):
+        inputs |= {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        inputs |= {"pad_token_id": 0, "eos_token_id": None, "max_new_tokens": _NEW_TOKENS}
+        return torch.stack(model.generate(ids, attention_mask=mask, **inputs).logits)
+    # MusicGen's own generate drops all of a prompt but its last token, whatever the cache.
+    logits = []
+    for _ in range(_NEW_TOKENS):
+        logits.append(model(input_ids=ids, attention_mask=mask, **inputs).logits[:, -1])
+        ids = logits[-1].argmax(-1, keepdim=True)
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+    return torch.stack(logits)
 
 
 def _distance(logits, stock):
@@ -56,7 +62,7 @@ def _check_that_attention_shows(model, cache):
             assert moved > 10 * _TOLERANCE, f"wrong keys in layer {index} show by only {moved:.1g}"
 
 
-def _tide_cache(model):
+def tide_cache(model):
     return TideCache(model, "1GiB", hot_dtype="f32")
 
 
@@ -90,7 +96,7 @@ def refusal_of(model):
     """
     served = copy.deepcopy(model)  # A TideCache changes its model's attention function.
     try:
-        cache = _tide_cache(served)
+        cache = tide_cache(served)
     except ValueError as refusal:
         return feature_named(refusal)
     ids, stock = tokens(sum(STEPS)), _stock_cache(model)
@@ -99,7 +105,8 @@ def refusal_of(model):
             _logits(served, cache, ids, STEPS), _logits(model, stock, ids, STEPS)
         ),
         "padded generation": _distance(
-            _generated_logits(served, _tide_cache(served)), _generated_logits(model, None)
+            _generated_logits(served, tide_cache(served)),
+            _generated_logits(model, _stock_cache(model)),
         ),
     }
     for what, distance in distances.items():
