@@ -1,12 +1,15 @@
 """All of the vLLM plugin that needs no vLLM. `make test-vllm` runs it inside the real one."""
 
+import dataclasses
 import random
 import types
 
 import pytest
 
-from kvtide._options import translate
+from kvtide._options import Layer, translate
 from kvtide.vllm._parking import sign_depths
+from kvtide.vllm._settings import read_settings
+from kvtide.vllm._translation import budget_for_rank
 from sidecar import expendable_server
 from vllm_stand_in import LAYERS, NAN_TOKEN, Engine
 
@@ -18,8 +21,8 @@ def text(length, seed):
 DOCUMENT = text(1000, 0)
 
 
-def reused(requests):
-    assert all(request.is_right() for request in requests)
+def reused(requests, layers=LAYERS):
+    assert all(request.is_right(layers) for request in requests)
     return [request.reused for request in requests]
 
 
@@ -62,6 +65,48 @@ def test_a_prefix_that_later_tokens_have_displaced_is_read_again_and_then_kept()
     engine = Engine("128KiB")
     starts = [engine.run([*DOCUMENT[:100], i, *text(900, i)])[0].reused for i in range(3)]
     assert starts == [0, 0, 96]
+
+
+@pytest.mark.parametrize(
+    ("length", "edit", "start"), [(1000, 810, 810), (1000, 790, 0), (810, 610, 610), (810, 590, 0)]
+)
+def test_a_chunked_layer_resumes_only_in_the_chunks_that_it_still_holds(length, edit, start):
+    layers = [dataclasses.replace(LAYERS[0], attention_chunk=200)] * 2
+    engine = Engine(layers=layers)
+    engine.run(DOCUMENT[:length])
+    assert reused(engine.run([*DOCUMENT[:edit], DOCUMENT[edit] ^ 1, 5]), layers) == [start]
+    assert engine.caches.stats()["restarts"] == 0
+
+
+def test_layers_that_share_keys_take_no_blocks_and_get_the_rows_that_a_graph_has_overwritten():
+    layers = [*LAYERS, *(dataclasses.replace(LAYERS[0], shares_layer=i) for i in (0, 1, 0))]
+    engine = Engine(layers=layers, blocks=128)
+    assert engine.shape.blocks(2048) == Engine().shape.blocks(2048)
+    assert engine.shape.block_tokens == Engine().shape.block_tokens
+    bad, *good = engine.run([*text(50, 1), NAN_TOKEN], [*DOCUMENT, 1], [*DOCUMENT, 2])
+    assert "finite" in bad.error
+    assert reused(good) == [0, 1000]
+
+
+@pytest.mark.parametrize(
+    ("layers", "holders", "share"),
+    [
+        ([Layer(8, 2, 64)], [1], 1200 // 4),
+        ([Layer(8, 1, 64)], [2], 1200 // 2),
+        ([Layer(32, 1, 64, 512, latent=True)], [4], 1200),
+        # A quarter of one layer and all of the other, which is half as large.
+        ([Layer(8, 2, 64), Layer(8, 1, 512, sliding_window=500)], [1, 4], 1200 // 2),
+        ([Layer(8, 2, 64), Layer(8, 1, 256), Layer(8, 1, 256, shares_layer=1)], [1, 4, 4], 600),
+    ],
+)
+def test_each_of_four_ranks_gets_its_share_of_a_size(layers, holders, share):
+    assert budget_for_rank("1200", layers, holders, 4, 1000) == str(share)
+
+
+@pytest.mark.parametrize("budget", ["10%", "lossless", " LOSSLESS "])
+def test_every_rank_gets_a_relative_budget_whole(budget, monkeypatch):
+    monkeypatch.setenv("KVTIDE_BUDGET", budget)
+    assert budget_for_rank(read_settings().budget, LAYERS, [1, 1], 4, 1000) == budget.strip()
 
 
 @pytest.mark.parametrize("field", ["cache_salt", "mm_features"])

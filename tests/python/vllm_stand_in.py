@@ -10,10 +10,12 @@ import itertools
 import zlib
 
 import numpy as np
+import torch
 
 import kvtide
 from kvtide import _core
 from kvtide._options import translate
+from kvtide.vllm._batch import Batch, Rows
 from kvtide.vllm._caches import Caches
 from kvtide.vllm._ledger import Ledger
 from kvtide.vllm._messages import Fault
@@ -65,24 +67,28 @@ class Request:
         rows[np.array(self.all_token_ids) == NAN_TOKEN] = np.nan
         return rows
 
-    def is_right(self):
-        cache = kvtide.Cache(LAYERS[:1], budget="1GiB")
+    def is_right(self, layers=LAYERS):
+        cache = kvtide.Cache(layers[:1], budget="1GiB")
         expected = cache.attend(0, *np.split(self.rows(), [4, 6], axis=1))[-1]
         return np.allclose(self.output, expected, atol=2e-3)
 
 
 class Engine:
-    def __init__(self, budget="4MiB", blocks=256, server=None, model_id="stand-in", **options):
-        options, pool = translate(LAYERS, budget, {"model_id": model_id, **options})
+    def __init__(
+        self, budget="4MiB", blocks=256, server=None, model_id="stand-in", layers=LAYERS, **options
+    ):
+        self._layers, extents = layers, blocks * sum(one.shares_layer is None for one in layers)
+        options, pool = translate(layers, budget, {"model_id": model_id, **options})
         pool.lend(EXTENT_BYTES)
         pool = _core.Pool.create(pool)
-        self._memory = np.empty((blocks * len(LAYERS) + 1) * EXTENT_BYTES, np.uint8)
+        self._memory = np.empty((extents + 1) * EXTENT_BYTES, np.uint8)
         first = -(-self._memory.ctypes.data // 64) * 64
-        pool.add_extents([first + i * EXTENT_BYTES for i in range(blocks * len(LAYERS))])
+        pool.add_extents([first + i * EXTENT_BYTES for i in range(extents)])
         cache = _core.Cache.create(options, pool)
-        self.shape = shape = shape_of(cache, LAYERS, EXTENT_BYTES, 2048)
+        self.shape = shape = shape_of(cache, layers, EXTENT_BYTES, 2048)
         self.parking = server and Parking(server, shape, ranks=1, engine="", unnamed=True)
         self.caches = Caches(options, pool, uploads=server and Uploads(server, 0))
+        self._batch = Batch(self.caches, layers)
         self.planner = Planner(shape, Rules(BLOCK), self.parking)
         self.ledger = Ledger(shape, blocks)
         self.most_running = self.tokens_read = 0
@@ -110,14 +116,20 @@ class Engine:
 
     def _execute(self, batch):
         self.caches.obey(self.planner.take_orders())
-        rows = [np.empty((0, 8, 32), np.float32)]
-        for request, count in batch:
-            self.caches.match(request.request_id, request.position, sum(map(len, rows)), count)
-            rows.append(request.rows()[request.position : request.position + count])
-        q, k, v = np.split(np.concatenate(rows), [4, 6], axis=1)
-        output = np.zeros_like(q)
-        for layer in range(len(LAYERS) if batch else 0):
-            self.caches.attend(layer, q, k, v, output)
+        rows = [one.rows()[one.position : one.position + count] for one, count in batch]
+        places = Rows(
+            list(itertools.accumulate(map(len, rows), initial=0)),
+            [request.position + count for request, count in batch],
+        )
+        packed = torch.from_numpy(np.concatenate([_ROWS[:0], *rows]))
+        q, output = packed[:, :4], torch.zeros(len(packed), 4, 32)
+        self._batch.begin([request.request_id for request, _ in batch])
+        for number, layer in enumerate(self._layers):
+            fresh = packed[:, 4:].clone()
+            k, v = fresh.split(2, 1) if layer.shares_layer is None else (None, None)
+            self._batch.attend(number, places, q, k, v, output)
+            fresh.fill_(7)  # As a graph would use that memory again.
+        self._batch.end()
         self.tokens_read += len(q)
         self.most_running = max(self.most_running, len(self.caches))
 
@@ -125,9 +137,8 @@ class Engine:
         if report := self.caches.take_report():
             self.planner.learn(report)
             failures = {failure.request: failure for failure in report.failures}
-        ends = itertools.accumulate(count for _, count in batch)
-        for (request, count), end in zip(batch, ends, strict=True):
-            request.position, request.output = request.position + count, output[end - 1]
+        for (request, count), end in zip(batch, places.starts[1:], strict=True):
+            request.position, request.output = request.position + count, output[end - 1].numpy()
             if failure := failures.get(request.request_id):
                 request.position = 0
                 request.error = failure.cause if failure.fault is Fault.FATAL else None

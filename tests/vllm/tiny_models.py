@@ -30,6 +30,27 @@ NGRAM = {
     "prompt_lookup_max": 3,
 }
 _MIXED = ["sliding_attention", "full_attention"] * 2
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 48,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 4,  # The wheel has no experts for a CPU.
+    "rms_norm_eps": 1e-6,  # transformers fixes this for the latent.
+    "tie_word_embeddings": False,
+}
+_SHARING = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 48,
+    "head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 16,
+    "rms_norm_eps": 1e-6,
+}
 KINDS = {
     "plain": ("llama", {}),
     "one_kv_head": ("llama", {"num_key_value_heads": 1}),
@@ -48,6 +69,43 @@ KINDS = {
             "mlp_layer_types": ["dense"] * 4,
         },
     ),
+    "latent": ("deepseek_v3", _LATENT),
+    "sparse": ("deepseek_v32", _LATENT),
+    "gemma4": (
+        "gemma4_text",
+        _SHARING
+        | {"global_head_dim": 512, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gemma3n": (
+        "gemma3n_text",
+        _SHARING | {"laurel_rank": 8, "activation_sparsity_pattern": [0.0] * 6},
+    ),
+    "chunked": (
+        "llama4_text",
+        {
+            "head_dim": 32,
+            "attention_chunk_size": 80,
+            "no_rope_layer_interval": 2,
+            "intermediate_size_mlp": 256,
+            "interleave_moe_layer_step": 5,
+        },
+    ),
+    "falcon_h1": (
+        "falcon_h1",
+        {"head_dim": 32, "mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 16},
+    ),
+    "zamba2": (
+        "zamba2",
+        {
+            "layers_block_type": ["mamba", "hybrid", "hybrid", "hybrid"],
+            "num_mem_blocks": 2,
+            "num_key_value_heads": 4,
+            "mamba_d_state": 16,
+            "use_mem_rope": True,
+            "time_step_min": 1e-12,  # transformers clamps its steps to this, and vLLM does not.
+            "adapter_rank": 8,
+        },
+    ),
 }
 
 
@@ -59,6 +117,8 @@ class Tiny:
         self.model = transformers.AutoModelForCausalLM.from_config(config).eval()
         with torch.no_grad():
             self.model.get_input_embeddings().weight[POISON] = 0
+            if name.startswith("gemma"):  # It would only repeat its last token.
+                self.model.model.norm.weight.normal_()
         self.path = str(folder / f"{kind}-{seed}")
         self.model.save_pretrained(self.path)
 

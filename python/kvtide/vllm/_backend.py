@@ -1,7 +1,7 @@
 """The attention backend: one call into the library for each layer serves the whole batch."""
 
+import abc
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,47 +16,16 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvtide._options import Layer
-from kvtide.vllm._caches import Caches
+from kvtide.vllm._batch import Batch, Rows
 from kvtide.vllm._config import check_config
 
 # A block of so many tokens holds any page, and is small enough to waste little of a budget.
 BLOCK_TOKENS = 32
 
 
-@dataclasses.dataclass
-class Rows:
-    """Where each request of a batch lies in the step's arrays."""
-
-    starts: list[int]  # Of each one's tokens, and then their end.
-    lengths: list[int]  # Of each sequence, with those tokens.
-
-
-class Batch:
-    """The requests of the step in progress. It has none while vLLM warms up or captures."""
-
-    def __init__(self, caches: Caches) -> None:
-        self._caches = caches
-        self._requests: Sequence[str] = ()
-        self.layers_attended = 0
-
-    def begin(self, requests: Sequence[str]) -> None:
-        self._requests, self.layers_attended = requests, 0
-
-    def end(self) -> None:
-        self._requests = ()
-
-    def attend(self, layer: int, rows: Rows, *arrays: torch.Tensor) -> None:
-        if not self._requests:
-            return
-        if self.layers_attended == 0:
-            for row, request in enumerate(self._requests):
-                start, count = rows.starts[row], rows.starts[row + 1] - rows.starts[row]
-                self._caches.match(request, rows.lengths[row] - count, start, count)
-        self.layers_attended += 1
-        self._caches.attend(layer, *arrays)
-
-
 class Builder(AttentionMetadataBuilder):
+    rows_class: ClassVar[type[Rows]] = Rows
+
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any
     ) -> None:
@@ -74,12 +43,43 @@ class Builder(AttentionMetadataBuilder):
             raise ValueError("the attention is not causal, and kvtide attends only causally")
         # Only this can wait for a GPU.
         lengths = batch.seq_lens if self._lags else batch.seq_lens_cpu_upper_bound
-        return Rows(batch.query_start_loc_cpu.tolist(), lengths.tolist())
+        return self.rows_class(batch.query_start_loc_cpu.tolist(), lengths.tolist())
 
 
-class Impl(AttentionImpl):
-    """One layer. The worker numbers it, and gives it the batch, once it has memory."""
+class Served(abc.ABC):
+    """One layer. The worker numbers it, and gives it the batch once it has memory."""
 
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        *,
+        alibi_slopes: list[float] | None,
+        kv_cache_dtype: str,
+        attn_type: str,
+        **others: Any,
+    ) -> None:
+        check_config(get_current_vllm_config())
+        refused = {
+            "attention biases": alibi_slopes is not None,
+            f"{attn_type} attention": attn_type != AttentionType.DECODER,
+            "a quantized KV cache in the checkpoint": kv_cache_dtype != "auto",
+        } | {name: value is not None for name, value in others.items()}
+        if found := [what for what, holds in refused.items() if holds]:
+            raise ValueError(f"kvtide cannot serve a model with {found[0]}; unset KVTIDE_BUDGET")
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
+        self.index = 0
+        self.batch: Batch | None = None
+
+    @abc.abstractmethod
+    def adopt(self, module: Any, config: Any) -> Layer:
+        """Readies the loaded module that owns this for kvtide, and gives its shape."""
+
+
+class Impl(Served, AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -95,17 +95,16 @@ class Impl(AttentionImpl):
         sinks: torch.Tensor | None = None,
         **others: Any,
     ) -> None:
-        check_config(get_current_vllm_config())
-        refused = {
-            "attention biases": alibi_slopes is not None,
-            f"{attn_type} attention": attn_type != AttentionType.DECODER,
-            "layers that share keys": kv_sharing_target_layer_name is not None,
-            "a quantized KV cache in the checkpoint": kv_cache_dtype != "auto",
-        } | {name: value is not None for name, value in others.items()}
-        if found := [what for what, holds in refused.items() if holds]:
-            raise ValueError(f"kvtide cannot serve a model with {found[0]}; unset KVTIDE_BUDGET")
-        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
-        self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
+        super().__init__(
+            num_heads,
+            head_size,
+            scale,
+            num_kv_heads,
+            alibi_slopes=alibi_slopes,
+            kv_cache_dtype=kv_cache_dtype,
+            attn_type=attn_type,
+            **others,
+        )
         self._shape = Layer(
             num_heads,
             num_kv_heads,
@@ -114,21 +113,24 @@ class Impl(AttentionImpl):
             soft_cap=logits_soft_cap or None,
             sliding_window=sliding_window,
         )
-        self._sinks = sinks
-        self.index = 0
-        self.batch: Batch | None = None
+        self._sinks = sinks  # They are weights, which are not loaded yet.
 
-    def shape(self) -> Layer:
-        """The sinks are weights, and so are known only once the model is loaded."""
-        sinks = None if self._sinks is None else self._sinks.flatten().tolist()
-        return dataclasses.replace(self._shape, sink_logits=sinks)
+    def adopt(self, module: Any, config: Any) -> Layer:
+        # A chunked layer's own backend would present each chunk as a request.
+        module.attn_backend = Backend
+        return dataclasses.replace(
+            self._shape,
+            value_dim=module.head_size_v,
+            sink_logits=None if self._sinks is None else self._sinks.flatten().tolist(),
+            attention_chunk=getattr(module, "attention_chunk_size", None),
+        )
 
     def forward(
         self,
         layer: Any,
         query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
+        key: torch.Tensor | None,
+        value: torch.Tensor | None,
         kv_cache: torch.Tensor,
         attn_metadata: Rows | None,
         output: torch.Tensor,
@@ -150,7 +152,7 @@ class Backend(AttentionBackend):
         return "CUSTOM"
 
     @staticmethod
-    def get_impl_cls() -> type[Impl]:
+    def get_impl_cls() -> type[Served]:
         return Impl
 
     @staticmethod

@@ -11,6 +11,11 @@ _SPECULATION = ("ngram", "ngram_gpu", "suffix")  # The others have a model with 
 def check_config(config: Any) -> None:
     """Refuses a VllmConfig with anything that would give wrong answers, or be ignored."""
     model, parallel, graphs = config.model_config, config.parallel_config, config.compilation_config
+    if getattr(model.hf_text_config, "index_topk", None) is not None:
+        raise ValueError(
+            "kvtide cannot serve a model with sparse attention, whose indexer picks the tokens "
+            "(index_topk); unset KVTIDE_BUDGET"
+        )
     transfer, speculation = config.kv_transfer_config, config.speculative_config
     problems = {
         "give no --worker-cls": parallel.worker_cls != WORKER,
@@ -39,7 +44,18 @@ def check_config(config: Any) -> None:
         "unset KVTIDE_SERVER, as a sidecar cannot hold a hybrid model's recurrent states": (
             model.is_hybrid and sidecar_address() is not None
         ),
-        "serve a model that attends only causally": model.is_mm_prefix_lm,
+        "add --language-model-only, as this model's images are not attended causally": (
+            model.is_mm_prefix_lm
+        ),
+        "turn use_non_causal off, as kvtide attends only causally": (
+            config.attention_config.use_non_causal
+        ),
+        "turn --kv-sharing-fast-prefill off, as every layer must attend every token": (
+            config.cache_config.kv_sharing_fast_prefill
+        ),
+        "turn fuse_rope_kvcache_cat_mla off, as it rotates only keys that it writes to blocks": (
+            model.use_mla and graphs.pass_config.fuse_rope_kvcache_cat_mla
+        ),
     }
     if found := [remedy for remedy, holds in problems.items() if holds]:
         raise ValueError(f"kvtide cannot run with these settings: {'; '.join(found)}")

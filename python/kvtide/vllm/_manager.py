@@ -14,6 +14,7 @@ class Manager(FullAttentionManager):
     @dataclasses.dataclass(frozen=True, slots=True)
     class Params:
         shape: Shape
+        layers: frozenset[str]  # A worker's groups also list those that share their keys.
 
     uses_slot_mapping = False
     zeroes_new_blocks = False
@@ -60,6 +61,8 @@ def divide(vllm_config: Any, kv_cache_config: Any) -> Division:
     states, usable = both - pages, blocks - 1
     share = max(usable * states // both, min(usable // 2, usable - pages))
     stock = 1 + min(share, 2 * vllm_config.scheduler_config.max_num_seqs * states)
-    layers = max((group.layer_names for group in ours), key=len)
-    pool = (blocks - stock) * len(layers) // sum(len(group.layer_names) for group in ours)
-    return Division(ours[0].manager_config.params.shape, stock, pool, list(layers))
+    params = ours[0].manager_config.params
+    names = [[name for name in group.layer_names if name in params.layers] for group in ours]
+    layers = max(names, key=len)
+    pool = (blocks - stock) * len(layers) // len(params.layers)
+    return Division(params.shape, stock, pool, layers)

@@ -6,12 +6,13 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Shape:
-    """Memory is counted in vLLM's blocks, each of which is one extent for every layer."""
+    """Memory is counted in vLLM's blocks, each of which is an extent for each layer with keys."""
 
     capacities: tuple[int, ...]  # The most tokens for one block, two, and so on.
     block_tokens: int  # Those that fill a block while they are hot.
     sliding_window: int | None = None  # The shortest.
-    rewind_tokens: int = 0  # How far a sliding layer can always go back.
+    rewind_tokens: int = 0  # How far a sliding or chunked layer can always go back.
+    attention_chunks: frozenset[int] = frozenset()
 
     def blocks(self, tokens: int) -> int:
         """The most that a cache takes. One more than `capacities` lists holds any number."""
@@ -25,5 +26,8 @@ class Shape:
         """
         slid = self.sliding_window is not None and length > self.sliding_window
         if slid and length - tokens > self.rewind_tokens:
+            return False
+        reach = length - self.rewind_tokens
+        if any(tokens < reach - reach % chunk for chunk in self.attention_chunks):
             return False
         return 2 * tokens >= length or self.blocks(length) <= len(self.capacities)

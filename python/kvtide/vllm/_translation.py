@@ -17,13 +17,34 @@ from kvtide.vllm._settings import Settings
 from kvtide.vllm._shape import Shape
 
 
-def budget_for_rank(config: Any, budget: str) -> str:
-    """Where there are more ranks than KV heads, several hold the same head."""
-    if budget.endswith("%"):
+def budget_for_rank(
+    budget: str, layers: Sequence[Layer], holders: Sequence[int], ranks: int, most_tokens: int
+) -> str:
+    """A rank's share of a size is its share of the model's keys and values.
+
+    `holders` has, for each layer, the number of ranks that hold each of its KV heads.
+    """
+    if budget.endswith("%") or budget.lower() == "lossless":
         return budget
-    heads = config.model_config.get_total_num_kv_heads()
-    shares = min(config.parallel_config.tensor_parallel_size, heads)
-    return str(_core.parse_bytes("KVTIDE_BUDGET", budget) // shares)
+    here = whole = 0
+    for layer, copies in zip(layers, holders, strict=True):
+        if layer.shares_layer is None:
+            channels = _channels(layer) * min(most_tokens, _reach(layer) or most_tokens)
+            here, whole = here + channels, whole + channels * ranks // copies
+    return str(_core.parse_bytes("KVTIDE_BUDGET", budget) * here // whole)
+
+
+def _with_keys(layers: Sequence[Layer]) -> list[Layer]:
+    return [layer for layer in layers if layer.shares_layer is None]
+
+
+def _channels(layer: Layer) -> int:
+    """Of one token's keys and values."""
+    return layer.kv_heads * (layer.head_dim + (layer.value_dim or layer.head_dim))
+
+
+def _reach(layer: Layer) -> int | None:
+    return layer.sliding_window or layer.attention_chunk
 
 
 def options_for_rank(
@@ -38,13 +59,13 @@ def options_for_rank(
         "model_id": model_id,
         "threads": torch.get_num_threads(),
     }
-    if config.speculative_config is not None and any(layer.sliding_window for layer in layers):
+    if config.speculative_config is not None and any(map(_reach, layers)):
         drafts = config.speculative_config.num_speculative_tokens
         options["rewind_tokens"] = (drafts + 1) * config.max_concurrent_batches
     options |= settings.options
     if "profile" in options:
         options["profile"] = _profile_for_rank(
-            config, read_profile(options["profile"]), layers, rank
+            config, read_profile(options["profile"]), _with_keys(layers), rank
         )
     return for_model(options, options["model_id"])
 
@@ -76,16 +97,18 @@ def shape_of(
     cache: _core.Cache, layers: Sequence[Layer], extent_bytes: int, most_tokens: int
 ) -> Shape:
     """Raises BudgetError if the cache's policy cannot hold `most_tokens`."""
+    layers = _with_keys(layers)
 
     def blocks(tokens: int) -> int:
         return -(-cache.extents_for(tokens) // len(layers))
 
     lengths, options = range(1, most_tokens + 1), cache.options()
     width = 4 if options.hot_dtype == "f32" else 2
-    token_bytes = sum(2 * layer.kv_heads * layer.head_dim * width for layer in layers)
+    token_bytes = width * sum(map(_channels, layers))
     return Shape(
         tuple(bisect.bisect_right(lengths, n, key=blocks) for n in range(1, blocks(most_tokens))),
         max(1, extent_bytes * len(layers) // token_bytes),
         min((layer.sliding_window for layer in layers if layer.sliding_window), default=None),
         options.recent_tokens + options.rewind_tokens,
+        frozenset(layer.attention_chunk for layer in layers if layer.attention_chunk),
     )

@@ -6,16 +6,15 @@ from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.logger import init_logger
-from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.kv_cache_interface import MambaSpec
 
 from kvtide import _core
 from kvtide._options import translate
-from kvtide.vllm._backend import Batch, Impl
+from kvtide.vllm._batch import Batch
 from kvtide.vllm._caches import Caches
 from kvtide.vllm._config import check_config
+from kvtide.vllm._install import choose_gpu_backends
+from kvtide.vllm._layers import adopt_layers, find_layers, holders_of_heads
 from kvtide.vllm._manager import Manager, divide
 from kvtide.vllm._metrics import Sampler
 from kvtide.vllm._settings import read_settings, sidecar_address
@@ -35,7 +34,7 @@ class Worker(StockWorker):
         self._settings = read_settings()
         check_config(vllm_config)
         if not current_platform.is_cpu():
-            vllm_config.attention_config.backend = AttentionBackendEnum.CUSTOM
+            choose_gpu_backends(vllm_config.attention_config)
         super().__init__(vllm_config, *args, **kwargs)
         self._rank = self.rank % self.parallel_config.tensor_parallel_size
         self._layers: dict[str, Any] = {}
@@ -47,36 +46,36 @@ class Worker(StockWorker):
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """Puts every attention layer under the one manager, and leaves recurrent ones alone."""
         stock: dict[str, Any] = super().get_kv_cache_layer_configs()
-        modules = self.compilation_config.static_forward_context
-        self._layers = {n: modules[n] for n in stock if not isinstance(stock[n].spec, MambaSpec)}
-        if not self._layers:
-            raise ValueError("the model has no attention layer with a cache; unset KVTIDE_BUDGET")
-        for name, layer in self._layers.items():
-            if type(layer) is not Attention or not isinstance(layer.impl, Impl):
-                kind = type(layer).__name__
-                raise ValueError(f"kvtide cannot serve {name}, a {kind}; unset KVTIDE_BUDGET")
+        config, most_tokens = self.vllm_config, self.model_config.max_model_len
+        self._layers = find_layers(config, self.get_model(), stock)
+        owners = [name for name in self._layers if name in stock]  # The rest share their keys.
         # A block is only memory, which any layer may use. So all can have the largest kind.
         size = self.cache_config.block_size
-        specs = (dataclasses.replace(stock[name].spec, block_size=size) for name in self._layers)
+        specs = (dataclasses.replace(stock[name].spec, block_size=size) for name in owners)
         spec = max(specs, key=lambda one: one.page_size_bytes)
         self._extent_bytes = spec.page_size_bytes
 
-        layers = [layer.impl.shape() for layer in self._layers.values()]
-        options = options_for_rank(
-            self.vllm_config, self._settings, self.get_model(), layers, self._rank
-        )
-        budget = budget_for_rank(self.vllm_config, self._settings.budget)
+        layers = adopt_layers(config, self._layers)
+        options = options_for_rank(config, self._settings, self.get_model(), layers, self._rank)
+        holders = [holders_of_heads(config, *one) for one in zip(self._layers, layers, strict=True)]
+        ranks = self.parallel_config.tensor_parallel_size
+        budget = budget_for_rank(self._settings.budget, layers, holders, ranks, most_tokens)
         self._options, pool = translate(layers, budget, options | {"device": str(self.device)})
         self._given = layers, budget, options
         pool.lend(self._extent_bytes)
         self._pool = _core.Pool.create(pool)
-        cache = _core.Cache.create(self._options, self._pool)
+        try:
+            cache = _core.Cache.create(self._options, self._pool)
+        except ValueError as error:
+            # An extent is one of vLLM's blocks.
+            raise ValueError(str(error).replace("extent_bytes", "--block-size")) from None
         self._backing_limit = cache.stats().backing_limit_bytes
         try:
-            shape = shape_of(cache, layers, self._extent_bytes, self.model_config.max_model_len)
+            shape = shape_of(cache, layers, self._extent_bytes, most_tokens)
         except _core.BudgetError as error:
             raise ValueError(f"{error}; or lower --max-model-len") from None
-        return stock | {name: Manager.layer_config(spec, shape=shape) for name in self._layers}
+        ours = Manager.layer_config(spec, shape=shape, layers=frozenset(owners))
+        return stock | dict.fromkeys(owners, ours)
 
     def notify_kv_cache_ready(self) -> None:
         """Warm-up is over, and the KV tensors have their final size."""
@@ -93,9 +92,9 @@ class Worker(StockWorker):
             backing_limit=self._backing_limit,
             uploads=self._uploads,
         )
-        self._batch = Batch(self._caches)
-        for index, layer in enumerate(self._layers.values()):
-            layer.impl.index, layer.impl.batch = index, self._batch
+        self._batch = Batch(self._caches, self._given[0])
+        for layer in self._layers.values():
+            layer.impl.batch = self._batch
         connector = get_kv_transfer_group()
         connector.begin_batch = self._batch.begin
         connector.take_report = self._caches.take_report
