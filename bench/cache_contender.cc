@@ -1,6 +1,7 @@
 #include "bench/cache_contender.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <span>
 #include <utility>
@@ -64,15 +65,31 @@ absl::Status CacheContender::Feed(Cache& cache, int layer, const Step& step) {
   const auto rows = [&](const float* data, int heads) {
     return Tokens::Dense(data, DType::kF32, tokens, heads, shape_.head_dim);
   };
+  KeyValues fresh = {rows(step.keys + shape_.latent_dim, shape_.kv_heads),
+                     rows(step.values, shape_.kv_heads)};
+  fresh.keys.dim -= shape_.latent_dim;
+  fresh.values.dim = shape_.output_dim();
   absl::Status status;
   seconds_ += Seconds([&] {
     status = cache.Attend(
-        layer, rows(step.queries, shape_.query_heads),
-        {rows(step.keys, shape_.kv_heads), rows(step.values, shape_.kv_heads)},
+        layer, rows(step.queries, shape_.query_heads), fresh,
         MutableTokens::Dense(step.output, DType::kF32, tokens,
-                             shape_.query_heads, shape_.head_dim));
+                             shape_.query_heads, shape_.output_dim()));
   });
   return status;
+}
+
+KeptRows CacheContender::Rows(int kv_head) const {
+  KeptRows rows = cache_.Read(0, kv_head).value();
+  const int latent = shape_.latent_dim;
+  if (latent == 0) return rows;
+  const int rest = shape_.head_dim - latent;
+  std::vector<float> whole;
+  for (size_t t = 0; t < rows.positions.size(); ++t) {
+    std::copy_n(&rows.values[t * latent], latent, std::back_inserter(whole));
+    std::copy_n(&rows.keys[t * rest], rest, std::back_inserter(whole));
+  }
+  return {rows.positions, whole, whole};
 }
 
 std::optional<double> CacheContender::managing_seconds() const {
@@ -93,7 +110,11 @@ absl::StatusOr<std::unique_ptr<CacheContender>> CacheContender::Create(
   // Only a policy that must choose needs a model's real attention.
   backend.set_skipping(!workload.recorded() || options.budget.back() != '%');
   options.layers.assign(shape.layers,
-                        {shape.query_heads, shape.kv_heads, shape.head_dim});
+                        {.query_heads = shape.query_heads,
+                         .kv_heads = shape.kv_heads,
+                         .head_dim = shape.head_dim - shape.latent_dim,
+                         .value_dim = shape.output_dim(),
+                         .latent = shape.latent_dim > 0});
   options.max_tokens = shape.tokens;
   KVTIDE_ASSIGN_OR_RETURN(
       Cache cache,

@@ -25,7 +25,7 @@ class CacheContender final : public Contender {
 
   // A chunk goes to a fork, so that each finds the same context.
   absl::Status Attend(int layer, const Step& step) override;
-  KeptRows Rows(int kv_head) const override { return *cache_.Read(0, kv_head); }
+  KeptRows Rows(int kv_head) const override;
   bool appends() const override { return true; }
   std::optional<double> managing_seconds() const override;
 

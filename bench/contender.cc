@@ -14,8 +14,9 @@
 namespace kvtide::bench {
 namespace {
 
-void AppendExact(const KeptRows& rows, const float* query, int dim,
+void AppendExact(const KeptRows& rows, const float* query, const Shape& shape,
                  std::vector<double>& outputs) {
+  const int dim = shape.head_dim;
   std::vector<double> logits;
   for (size_t at = 0; at < rows.keys.size(); at += dim) {
     logits.push_back(
@@ -23,12 +24,12 @@ void AppendExact(const KeptRows& rows, const float* query, int dim,
         std::sqrt(dim));
   }
   const double max = std::ranges::max(logits);
-  std::vector<double> output(dim);
+  std::vector<double> output(shape.output_dim());
   double total = 0;
   for (size_t t = 0; t < logits.size(); ++t) {
     const double weight = std::exp(logits[t] - max);
     total += weight;
-    for (int c = 0; c < dim; ++c)
+    for (int c = 0; c < shape.output_dim(); ++c)
       output[c] += weight * rows.values[t * dim + c];
   }
   for (const double sum : output) outputs.push_back(sum / total);
@@ -54,7 +55,7 @@ absl::StatusOr<double> StepError(Contender& contender, const Shape& shape,
                                  const Step& step) {
   const int dim = shape.head_dim;
   const int group = shape.query_heads / shape.kv_heads;
-  const int64_t last = (step.tokens - 1) * shape.query_heads * dim;
+  const int64_t last = (step.tokens - 1) * shape.query_heads;
   std::vector<double> exact;
   for (int h = 0; h < shape.kv_heads; ++h) {
     KeptRows rows = contender.Rows(h);
@@ -64,16 +65,17 @@ absl::StatusOr<double> StepError(Contender& contender, const Shape& shape,
       std::copy_n(step.values + row, dim, std::back_inserter(rows.values));
     }
     for (int q = h * group; q < (h + 1) * group; ++q) {
-      AppendExact(rows, step.queries + last + q * dim, dim, exact);
+      AppendExact(rows, step.queries + (last + q) * dim, shape, exact);
     }
   }
   // Or another contender's output could pass for this one's.
-  std::fill_n(step.output + last, exact.size(), 0.0F);
+  float* const output = step.output + last * shape.output_dim();
+  std::fill_n(output, exact.size(), 0.0F);
   KVTIDE_RETURN_IF_ERROR(contender.Attend(0, step));
   double error = 0;
   double energy = 0;
   for (size_t i = 0; i < exact.size(); ++i) {
-    error += std::pow(step.output[last + i] - exact[i], 2);
+    error += std::pow(output[i] - exact[i], 2);
     energy += exact[i] * exact[i];
   }
   return std::sqrt(error / energy);

@@ -20,7 +20,8 @@ class Contender {
   virtual ~Contender() = default;
 
   virtual absl::Status Attend(int layer, const Step& step) = 0;
-  // What a query would attend over now in the first layer, dequantized.
+  // What a query would attend over now in the first layer, dequantized. Keys
+  // and values are as in a Step.
   virtual KeptRows Rows(int kv_head) const = 0;
   // Whether Attend takes in the step's own keys and values.
   virtual bool appends() const = 0;

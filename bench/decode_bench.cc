@@ -159,7 +159,8 @@ absl::Status Run(const Options& options) {
                                                    records[name], step_at(0)));
     entrants.push_back(std::move(entrant));
   }
-  Sweep dense(shape.tokens * shape.kv_heads * shape.head_dim * 4);
+  Sweep dense(shape.tokens * shape.kv_heads * shape.head_dim *
+              (shape.latent_dim > 0 ? 2 : 4));
   Sweep evictor(std::clamp<int64_t>(3 * sysconf(_SC_LEVEL3_CACHE_SIZE),
                                     96 << 20, 192 << 20));
   for (int i = 0; i < options.steps; ++i) {
@@ -194,7 +195,9 @@ int main(int argc, char** argv) try {
       ->excludes(app.add_option("--layers", options.shape.layers),
                  app.add_option("--query-heads", options.shape.query_heads),
                  app.add_option("--kv-heads", options.shape.kv_heads),
-                 app.add_option("--head-dim", options.shape.head_dim));
+                 app.add_option("--head-dim", options.shape.head_dim),
+                 app.add_option("--latent-dim", options.shape.latent_dim,
+                                "So much of the head is a latent"));
   app.add_option("--tokens", options.shape.tokens);
   const CLI::Range within(int64_t{1},
                           kvtide::bench::Workload::kMostStepTokens - 1);

@@ -125,6 +125,19 @@ def shapes(bench: Bench) -> None:
     print_table(["shape", "the fastest peer, ms", *OURS], rows)
 
 
+def latent(bench: Bench) -> None:
+    """DeepSeek-V3's layer: 128 heads over a latent of 512 and a rotary part of 64."""
+    names = [*PEERS, "hot", "tide4", "tide2", "adaptive"]
+    times = bench.run(names, 5, query_heads=128, kv_heads=1, head_dim=576, latent_dim=512)
+    ggml = min(times[name].ms for name in PEERS if name.startswith("ggml"))
+    rows = []
+    for name in names:
+        own = times[name]
+        ratios = [f"{ms / own.ms:.2f}" for ms in (ggml, times["peer"].ms)]
+        rows.append([name, f"{own.ms:.2f}", f"{own.spread:.0%}", *ratios, f"{own.error:.1e}"])
+    print_table(["latent", "a token, ms", "spread", "over llama.cpp", "over any", "error"], rows)
+
+
 def policy(bench: Bench) -> None:
     """Routing, with its recoding, is what managing takes beyond that of the median step."""
     rows = []
@@ -150,7 +163,8 @@ def threads(bench: Bench) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", type=Path, help="kvtide_bench")
-    parser.add_argument("--only", choices=["recorded", "gaussian", "shapes", "policy", "threads"])
+    parts = (gaussian, shapes, latent, policy, threads)
+    parser.add_argument("--only", choices=["recorded", *(part.__name__ for part in parts)])
     parser.add_argument("--kernels", default="")
     parser.add_argument("--trace", type=Path, required=True, help="from record_trace.py")
     parser.add_argument("--chart", type=Path)
@@ -160,7 +174,7 @@ def main() -> None:
         times = compare(bench, trace=arguments.trace)
         if arguments.chart:
             draw(times, arguments.chart)
-    for part in (gaussian, shapes, policy, threads):
+    for part in parts:
         if arguments.only in (None, part.__name__):
             part(bench)
 

@@ -56,7 +56,9 @@ class GgmlContender final : public Contender {
         cache_(NewContext(2 * ggml_row_size(type, shape_.head_dim) *
                           shape_.tokens * shape_.kv_heads)),
         keys_(Filled(type, workload, &Step::keys)),
-        values_(Filled(type, workload, &Step::values)) {}
+        values_(shape_.latent_dim > 0 ? keys_
+                                      : Filled(type, workload, &Step::values)) {
+  }
 
   absl::Status Attend(int /*layer*/, const Step& step) override {
     if (queries_ == nullptr || queries_->ne[2] != step.tokens) {
@@ -114,8 +116,13 @@ class GgmlContender final : public Contender {
           ggml_new_tensor_2d(context, GGML_TYPE_F16, shape_.tokens, mask_rows);
       std::memset(mask->data, 0, ggml_nbytes(mask));
     }
+    ggml_tensor* values = values_;
+    if (shape_.latent_dim > 0) {
+      values = ggml_view_3d(context, keys_, shape_.latent_dim, shape_.tokens,
+                            shape_.kv_heads, keys_->nb[1], keys_->nb[2], 0);
+    }
     output_ = ggml_flash_attn_ext(
-        context, ggml_permute(context, queries_, 0, 2, 1, 3), keys_, values_,
+        context, ggml_permute(context, queries_, 0, 2, 1, 3), keys_, values,
         mask, 1 / std::sqrt(static_cast<float>(shape_.head_dim)), 0, 0);
     graph_ = ggml_new_graph(context);
     ggml_build_forward_expand(graph_, output_);

@@ -32,7 +32,7 @@ class Gaussian final : public Workload {
       const int64_t seed = (position * shape_.layers + layer) * 3 + input;
       return &numbers_[seed * 3'000'017 % kStarts];
     };
-    return {tokens, from(0), from(1), from(2)};
+    return {tokens, from(0), from(1), from(shape_.latent_dim > 0 ? 1 : 2)};
   }
 
  private:

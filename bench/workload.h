@@ -12,14 +12,19 @@
 namespace kvtide::bench {
 
 struct Shape {
+  int output_dim() const { return latent_dim > 0 ? latent_dim : head_dim; }
+
   int layers = 1;
   int query_heads = 32;
   int kv_heads = 8;
   int head_dim = 128;
   int64_t tokens = 32'768;
+  // If it is not 0, a value is so many of its key's first channels, as ggml
+  // holds a latent. A step's `values` are then its `keys`.
+  int latent_dim = 0;
 };
 
-// One layer's inputs and output, each [tokens, heads, head_dim]. Logits are
+// One layer's inputs and output, each [tokens, heads, dim]. Logits are
 // scaled by 1 / sqrt(head_dim).
 struct Step {
   int64_t tokens;

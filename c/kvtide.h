@@ -78,7 +78,8 @@ kvtide_code kvtide_pool_synchronize(const kvtide_pool* pool);
 
 typedef struct kvtide_cache kvtide_cache;
 
-/* One attention layer. Zero means the default, for all but the first three. */
+/* One attention layer; docs/api.md describes each field. Zero means the
+ * default, for all but the first three and the last. */
 typedef struct kvtide_layer {
   size_t struct_size;
   int32_t query_heads;
@@ -91,9 +92,12 @@ typedef struct kvtide_layer {
   const float* sink_logits; /* query_heads of them. */
   const float* rope_frequencies;
   size_t rope_frequency_count;
+  int64_t attention_chunk;
+  int32_t latent;       /* 0 or 1. */
+  int32_t shares_layer; /* -1 for none. */
 } kvtide_layer;
 #define KVTIDE_LAYER_INIT \
-  { sizeof(kvtide_layer), 0, 0, 0, 0, 0, 0, 0, NULL, NULL, 0 }
+  { sizeof(kvtide_layer), 0, 0, 0, 0, 0, 0, 0, NULL, NULL, 0, 0, 0, -1 }
 
 /* docs/api.md describes each option. Text is NULL for the default. Nothing
  * that it points to need outlive the call. */
@@ -150,9 +154,10 @@ typedef struct kvtide_request {
   size_t struct_size;
   kvtide_cache* cache;
   int64_t tokens;
-  kvtide_array queries; /* [tokens, query_heads, head_dim] */
-  kvtide_array keys;    /* [tokens, kv_heads, head_dim] */
-  kvtide_array values;  /* [tokens, kv_heads, value_dim] */
+  /* [tokens, query_heads, head_dim], or value_dim + head_dim if latent. */
+  kvtide_array queries;
+  kvtide_array keys;   /* [tokens, kv_heads, head_dim] */
+  kvtide_array values; /* [tokens, kv_heads, value_dim] */
   kvtide_array output; /* [tokens, query_heads, value_dim], which is written. */
   int64_t code;        /* Written: how this request ended. */
 } kvtide_request;
@@ -213,11 +218,12 @@ typedef struct kvtide_stats {
   int64_t indexed_windows;
   int64_t index_bytes;
   int64_t index_limit_bytes;
+  int64_t lossless_tokens;
 } kvtide_stats;
 #define KVTIDE_STATS_INIT                                                    \
   {                                                                          \
     sizeof(kvtide_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, \
-        0, 0, 0, 0, 0, 0, 0                                                  \
+        0, 0, 0, 0, 0, 0, 0, 0                                               \
   }
 
 kvtide_code kvtide_cache_stats(const kvtide_cache* cache, kvtide_stats* stats);

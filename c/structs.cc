@@ -45,6 +45,9 @@ absl::StatusOr<LayerOptions> ToLayer(const kvtide_layer& given) {
   LayerOptions layer = {given.query_heads,   given.kv_heads, given.head_dim,
                         given.value_dim,     given.scale,    given.soft_cap,
                         given.sliding_window};
+  layer.attention_chunk = given.attention_chunk;
+  layer.latent = given.latent != 0;
+  if (given.shares_layer != -1) layer.shares_layer = given.shares_layer;
   if (given.sink_logits != nullptr && given.query_heads > 0) {
     layer.sink_logits.assign(given.sink_logits,
                              given.sink_logits + given.query_heads);
@@ -157,7 +160,8 @@ absl::StatusOr<AttendRequest> ToRequest(const kvtide_request& given,
   const int64_t n = given.tokens;
   return AttendRequest{
       cache,
-      ToView<const void>(given.queries, n, layer.query_heads, layer.head_dim),
+      ToView<const void>(given.queries, n, layer.query_heads,
+                         layer.query_dim()),
       {ToView<const void>(given.keys, n, layer.kv_heads, layer.head_dim),
        ToView<const void>(given.values, n, layer.kv_heads, layer.value_dim)},
       ToView<void>(given.output, n, layer.query_heads, layer.value_dim)};

@@ -20,6 +20,7 @@ add_library(kvtide_cachemgr STATIC
   internal/host_attention.cc
   internal/inspect.cc
   internal/layout.cc
+  internal/limits.cc
   internal/memory/page_memory.cc
   internal/memory/slab_plan.cc
   internal/memory/slab_supply.cc

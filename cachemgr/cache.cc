@@ -16,6 +16,7 @@
 #include "cachemgr/internal/fork.h"
 #include "cachemgr/internal/inspect.h"
 #include "cachemgr/internal/layout.h"
+#include "cachemgr/internal/limits.h"
 #include "cachemgr/internal/statistics.h"
 
 namespace kvtide {
@@ -151,7 +152,8 @@ absl::StatusOr<KeptRows> Cache::Read(int layer, int kv_head) const {
   KVTIDE_RETURN_IF_ERROR(internal::CheckHead(*state_->layout, layer, kv_head));
   return state_->Use([&](Sequence& sequence) -> absl::StatusOr<KeptRows> {
     KVTIDE_RETURN_IF_ERROR(internal::ObserveAll(sequence));
-    return internal::ReadRows(sequence, layer, kv_head);
+    return internal::ReadRows(sequence, sequence.layout->uses[layer].layer,
+                              kv_head);
   });
 }
 
@@ -161,7 +163,8 @@ absl::StatusOr<std::vector<TierSpan>> Cache::Tiers(int layer,
   return state_->Use(
       [&](Sequence& sequence) -> absl::StatusOr<std::vector<TierSpan>> {
         KVTIDE_RETURN_IF_ERROR(internal::ObserveAll(sequence));
-        return internal::ListTiers(sequence, layer, kv_head);
+        return internal::ListTiers(sequence, sequence.layout->uses[layer].layer,
+                                   kv_head);
       });
 }
 

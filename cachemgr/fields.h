@@ -27,7 +27,10 @@ inline constexpr auto kFields<LayerOptions> =
                std::pair("soft_cap", &LayerOptions::soft_cap),
                std::pair("sliding_window", &LayerOptions::sliding_window),
                std::pair("sink_logits", &LayerOptions::sink_logits),
-               std::pair("rope_frequencies", &LayerOptions::rope_frequencies)};
+               std::pair("rope_frequencies", &LayerOptions::rope_frequencies),
+               std::pair("attention_chunk", &LayerOptions::attention_chunk),
+               std::pair("latent", &LayerOptions::latent),
+               std::pair("shares_layer", &LayerOptions::shares_layer)};
 
 template <>
 inline constexpr auto kFields<CacheOptions> =
@@ -90,7 +93,8 @@ inline constexpr auto kFields<CacheStats> = std::tuple{
     std::pair("whole_tokens", &CacheStats::whole_tokens),
     std::pair("indexed_windows", &CacheStats::indexed_windows),
     std::pair("index_bytes", &CacheStats::index_bytes),
-    std::pair("index_limit_bytes", &CacheStats::index_limit_bytes)};
+    std::pair("index_limit_bytes", &CacheStats::index_limit_bytes),
+    std::pair("lossless_tokens", &CacheStats::lossless_tokens)};
 
 // Calls `visit(name, pointer to member)` for each field, in order.
 template <typename Struct, typename Visit>

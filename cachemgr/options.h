@@ -30,11 +30,14 @@ absl::StatusOr<DType> DTypeNamed(absl::string_view field,
 struct LayerOptions {
   bool operator==(const LayerOptions&) const = default;
 
+  // The size of a query. A latent layer must have its value_dim filled in.
+  int query_dim() const { return head_dim + (latent ? value_dim : 0); }
+
   int query_heads = 0;  // A multiple of kv_heads.
   int kv_heads = 0;
-  int head_dim = 0;   // Of queries and keys; at most 256.
+  int head_dim = 0;   // Of keys; at most 512.
   int value_dim = 0;  // 0 means head_dim.
-  // Multiplies the logits. 0 means 1 / sqrt(head_dim).
+  // Multiplies the logits. 0 means 1 / sqrt(query_dim()).
   float scale = 0;
   // Logits become soft_cap * tanh(logit / soft_cap). 0 for none.
   float soft_cap = 0;
@@ -47,14 +50,26 @@ struct LayerOptions {
   // i + n together. Only the int2 format uses it, to code keys as they were
   // before RoPE; without it, int2 codes them as they are.
   std::vector<float> rope_frequencies;
+  // Positions fall into chunks of this size, and a query sees only its own. 0
+  // for none.
+  int64_t attention_chunk = 0;
+  // Latent attention, in the absorbed form: a value is the latent, and a key is
+  // the rotary part. A query's first value_dim channels meet the value, and its
+  // other head_dim the key.
+  bool latent = false;
+  // An earlier layer whose keys and values this one attends, in place of any of
+  // its own. The two may differ only in sink_logits. A step gives all such
+  // layers the same fresh rows, in order, and the last of them stores those.
+  std::optional<int> shares_layer;
 };
 
 struct CacheOptions {
   std::vector<LayerOptions> layers;
-  // A size such as "64MiB" (see size.h), or a percentage such as "10%": the
-  // share of a 16-bit cache that holds max_tokens in every layer.
+  // A size such as "64MiB" (see size.h); a percentage such as "10%" of a 16-bit
+  // cache of max_tokens, as docs/api.md counts it; or "lossless", which keeps
+  // max_tokens hot. 100% does not, as the budget also covers bookkeeping.
   std::string budget;
-  int64_t max_tokens = 0;  // Only sizes a percentage; it limits nothing.
+  int64_t max_tokens = 0;  // Only sizes the budget; it limits nothing.
   // adaptive, qevict, evict, recent or fixed.
   std::string policy = "adaptive";
   DType hot_dtype = DType::kF16;

@@ -24,7 +24,7 @@ class PoolState;
 // One sequence's share of a batch; see Cache::Attend.
 struct AttendRequest {
   Cache* cache = nullptr;
-  Tokens queries;        // [tokens, query_heads, head_dim]
+  Tokens queries;        // [tokens, query_heads, query_dim()]
   KeyValues fresh;       // [tokens, kv_heads, head_dim or value_dim]
   MutableTokens output;  // [tokens, query_heads, value_dim]
 };

@@ -49,9 +49,12 @@ absl::Status CheckWithoutModel(CacheOptions options, const Pool& pool) {
 
 std::string WarningAbout(const CacheOptions& options) {
   const int64_t entries = std::ranges::count(options.kv_types, ',') + 1;
-  if (entries == 1 || entries >= std::ssize(options.layers)) return "";
-  return absl::StrCat("kv_types has ", entries, " entries for ",
-                      options.layers.size(),
+  const int64_t layers =
+      std::ranges::count_if(options.layers, [](const LayerOptions& layer) {
+        return !layer.shares_layer.has_value();
+      });
+  if (entries == 1 || entries >= layers) return "";
+  return absl::StrCat("kv_types has ", entries, " entries for ", layers,
                       " layers, so the last covers the rest");
 }
 

@@ -15,6 +15,7 @@
 #include "cachemgr/cache.h"
 #include "cachemgr/internal/cache_state.h"
 #include "cachemgr/internal/checks.h"
+#include "cachemgr/internal/limits.h"
 #include "cachemgr/internal/snapshot/header.h"
 #include "cachemgr/internal/snapshot/state.h"
 #include "cachemgr/internal/snapshot/stream.h"

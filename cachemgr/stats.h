@@ -47,6 +47,9 @@ struct CacheStats {
   int64_t indexed_windows = 0;
   int64_t index_bytes = 0;
   int64_t index_limit_bytes = 0;
+  // The budget keeps at least this many tokens hot. A longer sequence may lose
+  // bits.
+  int64_t lossless_tokens = 0;
 };
 
 // The positions [start, end) of one KV head: its sinks, a living window, or a

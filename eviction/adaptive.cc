@@ -75,14 +75,16 @@ struct LayerHistory {
   int64_t filled_windows = 0;
 };
 
-// The mean sum of p^2 for one (query, window) pair, by log2 of the age.
-std::array<double, kAges> Habits(const HeadHistory& head) {
+// The mean sum of p^2 for one (query, window) pair, by log2 of the age, over
+// all the layers that read the head.
+std::array<double, kAges> Habits(const HeadHistory& head, int readers) {
   std::array<double, kAges> habits{};
-  habits[0] = habits[1] = head.square[0] / std::max(1.0, head.pairs[0]);
+  habits[0] = habits[1] =
+      readers * head.square[0] / std::max(1.0, head.pairs[0]);
   for (int age = 2; age < kAges; ++age) {
     habits[age] = head.pairs[age - 1] < kFewestPairs
                       ? habits[age - 1]
-                      : head.square[age - 1] / head.pairs[age - 1];
+                      : readers * head.square[age - 1] / head.pairs[age - 1];
   }
   return habits;
 }
@@ -91,10 +93,10 @@ double FourthRoot(double x) { return std::sqrt(std::sqrt(x)); }
 
 // What a head will give to distant windows, once a question wakes it. The
 // fourth power lets rare, sharp look-ups count, which a mean would hide.
-double Lookup(const HeadHistory& head, const Geometry& geometry) {
-  const auto queries = static_cast<double>(
-      std::max<int64_t>(1, head.queries - geometry.Start(kFirstLookupWindow)));
-  const double learnt = FourthRoot(head.lookup_fourth / queries);
+double Lookup(const HeadHistory& head, const Geometry& geometry, int readers) {
+  const auto queries = static_cast<double>(std::max<int64_t>(
+      1, head.queries - readers * geometry.Start(kFirstLookupWindow)));
+  const double learnt = readers * FourthRoot(head.lookup_fourth / queries);
   return head.probed_lookup > 0
              ? std::lerp(learnt, head.probed_lookup, kProbeShare)
              : learnt;
@@ -105,15 +107,23 @@ double DeletionError(const LayerState& layer, bool backed) {
   return layer.indexed ? kIndexedError : kBackedDeletionError;
 }
 
-std::array<float, kDeleted + 1> Errors(double logit_variance,
+// The variance of a window's logits, by the page that it comes from.
+struct LogitVariance {
+  double keys;
+  double values;  // 0 but for a latent.
+};
+
+std::array<float, kDeleted + 1> Errors(const LogitVariance& variance,
                                        const ErrorWeights& scales,
                                        double deletion) {
   std::array<float, kDeleted + 1> errors{};
   double keys = 0;
   for (int rung = 1; rung < kDeleted; ++rung) {
     const RungWidths& widths = kLadder[rung];
-    if (widths.keys.error != kLadder[rung - 1].keys.error)
-      keys = KeyError(logit_variance, widths.keys);
+    if (variance.values > 0 ||
+        widths.keys.error != kLadder[rung - 1].keys.error)
+      keys = LogitError(variance.keys * widths.keys.error +
+                        variance.values * widths.values.error);
     errors[rung] = static_cast<float>(scales.keys * keys +
                                       scales.values * widths.values.error);
   }
@@ -159,6 +169,10 @@ class Adaptive final : public Policy {
         layers_[l].heads[h].probed_lookup = options.lookups[l][h];
       }
     }
+    for (const int l : options.latent_layers) {
+      latent_energies_.resize(layers_.size());
+      latent_energies_[l].resize(options.layers[l].kv_heads);
+    }
   }
 
   std::unique_ptr<Policy> Clone() const override {
@@ -183,6 +197,8 @@ class Adaptive final : public Policy {
     layers_[layer].filled_windows += evidence.filled_windows;
     HeadHistory& history = layers_[layer].heads[head];
     history.query_energy += evidence.query_energy;
+    if (IsLatent(layer))
+      latent_energies_[layer][head] += evidence.latent_energy;
     history.queries += evidence.queries;
     history.lookup_fourth += evidence.lookup_fourth;
     for (int age = 1; age < std::ssize(evidence.square_by_age); ++age) {
@@ -221,6 +237,9 @@ class Adaptive final : public Policy {
         count("queries", head.queries);
       }
     }
+    for (std::vector<double>& heads : latent_energies_) {
+      for (double& energy : heads) sum("latent_energy", energy);
+    }
   }
 
   int64_t state_bytes() const override {
@@ -231,10 +250,16 @@ class Adaptive final : public Policy {
     for (const auto& layer : weights_)
       bytes += sizeof(std::vector<ErrorWeights>) +
                layer.size() * sizeof(ErrorWeights);
+    for (const std::vector<double>& heads : latent_energies_)
+      bytes += sizeof(std::vector<double>) + heads.size() * sizeof(double);
     return static_cast<int64_t>(bytes);
   }
 
  private:
+  bool IsLatent(int layer) const {
+    return !latent_energies_.empty() && !latent_energies_[layer].empty();
+  }
+
   std::vector<Candidate> Candidates(std::span<const LayerState> layers,
                                     const Step& step, int64_t share) const {
     std::vector<Candidate> candidates;
@@ -293,17 +318,19 @@ class Adaptive final : public Policy {
                      std::vector<Candidate>& candidates) const {
     const LayerHistory& totals = layers_[layer];
     const HeadHistory& history = totals.heads[head];
-    const std::array<double, kAges> habits = Habits(history);
-    const double query_energy =
-        history.query_energy /
-        std::max(1.0, static_cast<double>(history.queries));
+    const std::array<double, kAges> habits = Habits(history, state.readers);
+    const double queries = std::max(1.0, static_cast<double>(history.queries));
+    const double query_energy = history.query_energy / queries;
+    const double latent_energy =
+        IsLatent(layer) ? latent_energies_[layer][head] / queries : 0;
     const double per_mean_energy =
         totals.value_energy > 0
             ? static_cast<double>(totals.filled_windows) / totals.value_energy
             : 0;
     const int32_t next_window = geometry().FullWindows(state.tokens) + 1;
-    const double lookup =
-        kLookupWeight * Lookup(history, geometry()) / next_window;
+    const double lookup = kLookupWeight *
+                          Lookup(history, geometry(), state.readers) /
+                          next_window;
     const ErrorWeights scales =
         weights_.empty() ? ErrorWeights() : weights_[layer][head];
     for (const int slot : slots) {
@@ -333,13 +360,16 @@ class Adaptive final : public Policy {
                    ? kSteadyWeight
                    : std::max(kLeastWeight,
                               forecast * window.value_energy * per_mean_energy),
-           .errors = Errors(window.key_variance * query_energy, scales,
-                            DeletionError(state, backed))});
+           .errors = Errors({window.key_variance * query_energy,
+                             window.value_energy * latent_energy},
+                            scales, DeletionError(state, backed))});
     }
   }
 
   std::vector<std::vector<ErrorWeights>> weights_;
   std::vector<LayerHistory> layers_;
+  // By layer and head, where there is a latent. Other caches do not pay for it.
+  std::vector<std::vector<double>> latent_energies_;
   int64_t next_turn_ = 0;  // Below kWholeList.
 };
 

@@ -44,8 +44,8 @@ inline constexpr double kBackedDeletionError = 20;
 
 // Logit noise of variance s^2 multiplies a window's mass by about exp(s^2 / 2),
 // at the cost of every other window. So it can be far worse than deletion.
-inline double KeyError(double logit_variance, const Width& keys) {
-  return std::expm1(std::min(30.0, logit_variance * keys.error));
+inline double LogitError(double noise_variance) {
+  return std::expm1(std::min(30.0, noise_variance));
 }
 
 // A window that a routing may move.

@@ -103,6 +103,7 @@ struct PolicyOptions {
   std::vector<std::vector<ErrorWeights>> weights;
   // Likewise: how sharply a probe has seen each head look things up.
   std::vector<std::vector<float>> lookups;
+  std::vector<int> latent_layers;  // Those whose values enter the logits too.
 };
 
 struct LayerState {
@@ -115,12 +116,15 @@ struct LayerState {
   // Whether such a window, if it is deleted, goes to the store's index, where
   // it is still found and recalled.
   bool indexed = false;
+  // The model's layers that attend these windows. All are observed as this one.
+  int readers = 1;
 };
 
 // What one step showed of one KV head, beyond its windows' own statistics.
 struct HeadEvidence {
   int64_t queries = 0;
-  double query_energy = 0;  // Sum over the queries of the squared norm.
+  double query_energy = 0;   // Sum over the queries of the squared norm.
+  double latent_energy = 0;  // The same for their part that meets a latent.
   // By floor(log2(age in windows)): the sum of p^2, and the number of
   // (query, window) pairs behind it.
   std::span<const double> square_by_age;

@@ -20,9 +20,32 @@ namespace kvtide::kernels {
 struct AttentionSpec {
   // The first position that the query at `position` sees.
   constexpr int64_t FirstVisible(int64_t position) const {
+    // Positions fit 32 bits, which a GPU divides in fewer registers.
+    if (attention_chunk > 0)
+      return position - static_cast<uint32_t>(position) % attention_chunk;
     return sliding_window == 0
                ? 0
                : std::max<int64_t>(0, position - sliding_window + 1);
+  }
+  // The first query after `position` that no longer sees it.
+  constexpr int64_t SeenUntil(int64_t position) const {
+    if (reach() == 0) return INT32_MAX;
+    return (attention_chunk > 0 ? FirstVisible(position) : position) + reach();
+  }
+  // The most tokens that a query sees; 0 for all.
+  constexpr int64_t reach() const {
+    return attention_chunk > 0 ? attention_chunk : sliding_window;
+  }
+
+  constexpr int dim(Role role) const {
+    return role == Role::kKeys ? key_dim : value_dim;
+  }
+  // The first of a query's channels that meet the keys, or a latent's values.
+  constexpr int FirstQueryChannel(Role role) const {
+    return latent && role == Role::kKeys ? value_dim : 0;
+  }
+  constexpr int query_dim() const {
+    return FirstQueryChannel(Role::kKeys) + key_dim;
   }
 
   // Counts pages from the first window; sinks are in page -1.
@@ -31,8 +54,7 @@ struct AttentionSpec {
   }
 
   PageShape Shape(Role role, int64_t position, int tokens) const {
-    return {role,     tokens, role == Role::kKeys ? key_dim : value_dim,
-            position, rope,   nvm};
+    return {role, tokens, dim(role), position, rope, nvm};
   }
   PageShape Shape(Role role, const WindowView& window) const {
     return Shape(role, window.position, window.tokens);
@@ -43,6 +65,8 @@ struct AttentionSpec {
   float scale = 1;
   float soft_cap = 0;          // 0 for none.
   int64_t sliding_window = 0;  // 0 for none.
+  int attention_chunk = 0;     // Likewise.
+  bool latent = false;         // Whether values enter the logits too.
   int sink_tokens = 0;         // Windows begin after these.
   int window_tokens = kPageTokens;
   const Rope* rope = nullptr;
@@ -112,7 +136,9 @@ struct HeadTotals {
   std::array<double, kAgeBuckets> square_by_age{};
   std::array<double, kAgeBuckets> pairs_by_age{};
   // The squared norm of the scaled query: mean over heads, sum over tokens.
+  // The part that meets a latent is apart.
   double query_energy = 0;
+  double latent_energy = 0;
   double lookup_fourth = 0;  // The sum of the tokens' look-ups, each ^ 4.
 };
 
@@ -197,7 +223,7 @@ struct HeadJob {
   }
 
   const AttentionSpec* spec = nullptr;
-  Tokens queries;                      // [tokens, group, key_dim]
+  Tokens queries;                      // [tokens, group, query_dim]
   MutableTokens output;                // [tokens, group, value_dim]
   std::span<const float> sink_logits;  // [group], or empty.
   int64_t position = 0;                // Of the first query.

@@ -21,6 +21,8 @@ namespace kvtide::kernels {
 // leaves them unnormalised so that spans can be merged.
 struct SpanTask {
   int rows() const { return static_cast<int>(queries.tokens) * queries.heads; }
+  // A latent has so many query heads that one token makes a chunk of rows.
+  bool is_chunk() const { return queries.tokens > 1 || spec->latent; }
 
   const AttentionSpec* spec;
   Tokens queries;

@@ -15,7 +15,8 @@ class Rope;
 struct Nvm;
 
 inline constexpr int kPageTokens = 32;
-inline constexpr int kMaxDim = 256;
+inline constexpr int kMaxDim = 512;  // Of a key or a value.
+inline constexpr int kMaxQueryDim = 2 * kMaxDim;
 
 template <typename T>
 constexpr T CeilDiv(T value, T divisor) {
@@ -83,6 +84,13 @@ constexpr Page CallerPage(const Tokens& rows, int64_t token, int head) {
 
 // Consecutive tokens of one KV head: a window, or a part of one.
 struct WindowView {
+  const Page& page(Role role) const {
+    return role == Role::kKeys ? keys : values;
+  }
+  float noise(Role role) const {
+    return role == Role::kKeys ? key_noise : value_noise;
+  }
+
   Page keys;
   Page values;
   int64_t position = 0;
@@ -90,6 +98,7 @@ struct WindowView {
   // The variance of the error in each channel of its keys, if logits are to be
   // lowered by as much as that raises their exponentials on average.
   float key_noise = 0;
+  float value_noise = 0;  // The same, where values enter the logits.
 };
 
 // The rows of its values that must be read: one, if all its tokens share it.

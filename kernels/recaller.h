@@ -23,7 +23,6 @@ struct Wishes {
 
   int64_t position;  // Of the first query.
   int tokens;
-  float query_energy;  // The mean squared norm of the scaled queries.
   std::span<const Wish> windows;
 };
 

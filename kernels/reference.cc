@@ -92,14 +92,23 @@ WindowSums AttendRow(const AttentionSpec& spec, const float* query,
   const int value_width = PaddedDim(spec.value_dim);
   float logits[kPageTokens];
   WindowSums sums = {.max = max, .sum = 0, .square = 0};
-  const float excess =
-      window.key_noise / 2 * spec.scale * spec.scale *
-      std::inner_product(query, query + spec.key_dim, query, 0.0F);
+  // The part of the query before this one meets a latent, if there is one.
+  const float* part = query + spec.FirstQueryChannel(Role::kKeys);
+  const float* end = part + spec.key_dim;
+  const auto excess_of = [&](float noise, const float* from, const float* to) {
+    return noise / 2 * spec.scale * spec.scale *
+           std::inner_product(from, to, from, 0.0F);
+  };
+  const float excess = excess_of(window.key_noise, part, end) +
+                       excess_of(window.value_noise, query, part);
   for (int t = 0; t < window.tokens; ++t) {
     const int64_t at = window.position + t;
-    float logit = spec.scale * std::inner_product(query, query + spec.key_dim,
-                                                  keys + t * key_width, 0.0F);
-    if (window.key_noise > 0) logit -= excess;
+    const float with_latent =
+        std::inner_product(query, part, values + t * value_width, 0.0F);
+    float logit =
+        spec.scale *
+        std::inner_product(part, end, keys + t * key_width, with_latent);
+    if (window.key_noise > 0 || window.value_noise > 0) logit -= excess;
     if (spec.soft_cap > 0) {
       logit = spec.soft_cap * std::tanh(logit / spec.soft_cap);
     }
@@ -125,14 +134,14 @@ void Attend(const SpanTask& task, Workspace& workspace) {
   const AttentionSpec& spec = *task.spec;
   const int rows = task.rows();
   const int group = task.queries.heads;
-  const int key_width = PaddedDim(spec.key_dim);
+  const int query_width = PaddedDim(spec.query_dim());
   const int value_width = PaddedDim(spec.value_dim);
-  auto* keys = workspace.Take<float>(kTileFloats);
-  auto* values = workspace.Take<float>(kTileFloats);
-  auto* queries = workspace.Take<float>(rows * key_width);
+  auto* keys = workspace.Take<float>(kPageTokens * PaddedDim(spec.key_dim));
+  auto* values = workspace.Take<float>(kPageTokens * value_width);
+  auto* queries = workspace.Take<float>(rows * query_width);
   for (int r = 0; r < rows; ++r) {
     LoadRow(task.queries.Row(r / group, r % group), task.queries.dtype,
-            spec.key_dim, queries + r * key_width);
+            spec.query_dim(), queries + r * query_width);
   }
   std::fill_n(task.output, rows * value_width, 0.0F);
   std::fill_n(task.max, rows, kNoLogit);
@@ -143,7 +152,7 @@ void Attend(const SpanTask& task, Workspace& workspace) {
     Decode(ReferenceIsa(), window.values, spec.Shape(Role::kValues, window),
            Basis::kPlain, values);
     for (int r = 0; r < rows; ++r) {
-      *sums++ = AttendRow(spec, queries + r * key_width,
+      *sums++ = AttendRow(spec, queries + r * query_width,
                           task.position + r / group, window, keys, values,
                           task.max[r], task.output + r * value_width);
     }

@@ -71,14 +71,19 @@ KVTIDE_WIDE void Softmax(std::span<float> row, float cap, const float* sink) {
   for (float& weight : row) weight /= sum;
 }
 
-// [token panel][channel][lane], for the tokens before `end`.
-std::vector<float> KeyPanels(const Tokens& keys, int head, int64_t end) {
-  std::vector<float> panels(Panels(end) * keys.dim * kLanes);
+// [token panel][channel of a query][lane], for the tokens before `end`.
+std::vector<float> KeyPanels(const TraceLayer& layer, int head, int64_t end) {
+  const int dim = layer.options.query_dim();
+  const int latent_dim = dim - layer.keys.dim;
+  std::vector<float> panels(Panels(end) * dim * kLanes);
   for (int64_t t = 0; t < end; ++t) {
-    const void* row = keys.Row(t, head);
-    float* column = &panels[t / kLanes * keys.dim * kLanes + t % kLanes];
-    for (int c = 0; c < keys.dim; ++c) {
-      column[c * kLanes] = Element(keys, row, c);
+    const void* key = layer.keys.Row(t, head);
+    const void* value = layer.values.Row(t, head);
+    float* column = &panels[t / kLanes * dim * kLanes + t % kLanes];
+    for (int c = 0; c < dim; ++c) {
+      column[c * kLanes] = c < latent_dim
+                               ? Element(layer.values, value, c)
+                               : Element(layer.keys, key, c - latent_dim);
     }
   }
   return panels;
@@ -98,6 +103,8 @@ std::vector<float> ValuePanels(const Tokens& values, int head, int64_t end) {
 }
 
 int64_t FirstVisible(const LayerOptions& layer, int64_t position) {
+  if (layer.attention_chunk > 0)
+    return position - position % layer.attention_chunk;
   if (layer.sliding_window == 0) return 0;
   return std::max<int64_t>(0, position - layer.sliding_window + 1);
 }
@@ -109,9 +116,9 @@ void AttendExactly(const TraceLayer& layer, int kv_head, int64_t first,
                    absl::FunctionRef<void(const ExactRow&)> visit) {
   const LayerOptions& shape = layer.options;
   const int group = shape.query_heads / shape.kv_heads;
-  const int dim = shape.head_dim;
+  const int dim = shape.query_dim();
   const int value_dim = wanted == Wanted::kWeights ? 0 : shape.value_dim;
-  const std::vector<float> keys = KeyPanels(layer.keys, kv_head, end);
+  const std::vector<float> keys = KeyPanels(layer, kv_head, end);
   const std::vector<float> values =
       ValuePanels(layer.values, kv_head, value_dim > 0 ? end : 0);
   const int64_t width = Panels(end) * kLanes;

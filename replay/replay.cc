@@ -42,8 +42,11 @@ CacheOptions OptionsFor(const Trace& trace, const ReplayOptions& options,
   if (gets(&PolicyTraits::takes_backing_and_profile)) {
     cache.backing = options.backing;
     cache.backing_limit = options.backing_limit;
-    std::vector<int> numbers(trace.layers.size());
-    std::ranges::transform(trace.layers, numbers.begin(), &TraceLayer::number);
+    std::vector<int> numbers;
+    for (const TraceLayer& layer : trace.layers) {
+      if (!layer.options.shares_layer.has_value())
+        numbers.push_back(layer.number);
+    }
     if (options.profile) cache.profile = options.profile->For(numbers);
   }
   for (const TraceLayer& layer : trace.layers) {

@@ -7,6 +7,7 @@
 #include <limits>
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,7 +26,6 @@
 namespace kvtide::replay {
 namespace {
 
-constexpr char kFormatVersion[] = "1";
 constexpr int64_t kDefaultDecodeTokens = 256;
 constexpr uint64_t kMaxAxis = 1 << 30;
 
@@ -44,6 +44,11 @@ class Settings {
   absl::Status Read(const std::string& key, int64_t& value) const {
     return Parse(key, "a whole number, 0 or more", [&](const auto& text) {
       return absl::SimpleAtoi(text, &value) && value >= 0;
+    });
+  }
+  absl::Status Read(const std::string& key, bool& value) const {
+    return Parse(key, "true or false", [&](const auto& text) {
+      return absl::SimpleAtob(text, &value);
     });
   }
   absl::Status Read(const std::string& key, float& value) const {
@@ -132,35 +137,51 @@ absl::Status CheckEqual(const std::string& name, int64_t value,
                  other_value, "; shapes are [tokens, heads, head_dim]");
 }
 
-// Has a cache check the options, and fill in their defaults.
+// Has a cache check the options, and fill in their defaults. `shared` is the
+// layer that this one shares, or null.
 absl::StatusOr<LayerOptions> Completed(const LayerOptions& options,
+                                       const TraceLayer* shared,
                                        const std::string& name) {
   const auto cache = Cache::Create({.layers = {options}, .budget = "1TiB"});
-  if (cache.ok()) return cache->options().layers.front();
-  return Invalid(name, absl::StripPrefix(cache.status().message(), "layer 0"));
+  if (!cache.ok()) {
+    return Invalid(name,
+                   absl::StripPrefix(cache.status().message(), "layer 0"));
+  }
+  const LayerOptions& completed = cache->options().layers.front();
+  if (shared == nullptr) return completed;
+  LayerOptions theirs = shared->options;
+  theirs.sink_logits = completed.sink_logits;
+  if (theirs == completed) return completed;
+  return Invalid(name, " shares layers.", shared->number,
+                 ", and so may differ from it only in sink_logits");
 }
 
-absl::StatusOr<TraceLayer> ReadLayer(const Safetensors& file, int number) {
-  const std::string name = absl::StrCat("layers.", number);
-  KVTIDE_ASSIGN_OR_RETURN(const Tokens q, ViewOf(file, name + ".q"));
-  KVTIDE_ASSIGN_OR_RETURN(const Tokens k, ViewOf(file, name + ".k"));
-  KVTIDE_ASSIGN_OR_RETURN(const Tokens v, ViewOf(file, name + ".v"));
+// The one of the earlier layers whose keys and values a layer has; or null.
+absl::StatusOr<const TraceLayer*> SharedBy(
+    const Safetensors& file, const std::string& name,
+    std::span<const TraceLayer> earlier) {
+  int64_t number = -1;
   KVTIDE_RETURN_IF_ERROR(
-      CheckEqual(name + ".k", k.tokens, "tokens", name + ".q", q.tokens));
-  KVTIDE_RETURN_IF_ERROR(
-      CheckEqual(name + ".v", v.tokens, "tokens", name + ".q", q.tokens));
-  KVTIDE_RETURN_IF_ERROR(
-      CheckEqual(name + ".k", k.dim, "channels", name + ".q", q.dim));
-  KVTIDE_RETURN_IF_ERROR(
-      CheckEqual(name + ".v", v.heads, "heads", name + ".k", k.heads));
+      Settings(file, name + ".").Read("shares_layer", number));
+  if (number < 0) return nullptr;
+  const auto shared = std::ranges::find(earlier, number, &TraceLayer::number);
+  if (shared == earlier.end() || shared->options.shares_layer.has_value()) {
+    return Invalid(name, " shares layers.", number,
+                   ", but that must be an earlier layer with k and v");
+  }
+  if (file.tensors.contains(name + ".k") || file.tensors.contains(name + ".v"))
+    return Invalid(name, " shares layers.", number,
+                   ", and so must have only q");
+  return &*shared;
+}
 
-  LayerOptions options = {q.heads, k.heads, k.dim, v.dim};
-  const Settings settings(file, name + ".");
+absl::Status ReadSettings(const Settings& settings, LayerOptions& options) {
   float theta = 0;
   KVTIDE_RETURN_IF_ERROR(settings.Read("rope_theta", theta));
-  for (int i = 0; theta > 0 && i < std::min(k.dim / 2, 1024); ++i) {
+  const int dim = options.head_dim;
+  for (int i = 0; theta > 0 && i < std::min(dim / 2, 1024); ++i) {
     options.rope_frequencies.push_back(
-        std::pow(theta, -2.0F * static_cast<float>(i) / k.dim));
+        std::pow(theta, -2.0F * static_cast<float>(i) / dim));
   }
   KVTIDE_RETURN_IF_ERROR(
       settings.Read("rope_frequencies", options.rope_frequencies));
@@ -168,8 +189,36 @@ absl::StatusOr<TraceLayer> ReadLayer(const Safetensors& file, int number) {
   KVTIDE_RETURN_IF_ERROR(settings.Read("soft_cap", options.soft_cap));
   KVTIDE_RETURN_IF_ERROR(
       settings.Read("sliding_window", options.sliding_window));
-  KVTIDE_RETURN_IF_ERROR(settings.Read("sink_logits", options.sink_logits));
-  KVTIDE_ASSIGN_OR_RETURN(options, Completed(options, name));
+  KVTIDE_RETURN_IF_ERROR(
+      settings.Read("attention_chunk", options.attention_chunk));
+  KVTIDE_RETURN_IF_ERROR(settings.Read("latent", options.latent));
+  return settings.Read("sink_logits", options.sink_logits);
+}
+
+absl::StatusOr<TraceLayer> ReadLayer(const Safetensors& file, int number,
+                                     std::span<const TraceLayer> earlier) {
+  const std::string name = absl::StrCat("layers.", number);
+  KVTIDE_ASSIGN_OR_RETURN(const TraceLayer* shared,
+                          SharedBy(file, name, earlier));
+  const std::string owner =
+      shared == nullptr ? name : absl::StrCat("layers.", shared->number);
+  KVTIDE_ASSIGN_OR_RETURN(const Tokens q, ViewOf(file, name + ".q"));
+  KVTIDE_ASSIGN_OR_RETURN(const Tokens k, ViewOf(file, owner + ".k"));
+  KVTIDE_ASSIGN_OR_RETURN(const Tokens v, ViewOf(file, owner + ".v"));
+  LayerOptions options = {q.heads, k.heads, k.dim, v.dim};
+  KVTIDE_RETURN_IF_ERROR(ReadSettings(Settings(file, name + "."), options));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckEqual(owner + ".k", k.tokens, "tokens", name + ".q", q.tokens));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckEqual(owner + ".v", v.tokens, "tokens", name + ".q", q.tokens));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckEqual(owner + (options.latent ? ".k with its latent" : ".k"),
+                 int64_t{k.dim} + (options.latent ? v.dim : 0), "channels",
+                 name + ".q", q.dim));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckEqual(owner + ".v", v.heads, "heads", owner + ".k", k.heads));
+  KVTIDE_ASSIGN_OR_RETURN(options, Completed(options, shared, name));
+  if (shared != nullptr) options.shares_layer = shared - earlier.data();
   return TraceLayer{number, std::move(options), q, k, v};
 }
 
@@ -218,11 +267,11 @@ absl::StatusOr<Trace> ReadTrace(const Safetensors& file) {
   const auto text = [&](const std::string& key, const std::string& fallback) {
     return file.metadata.contains(key) ? file.metadata.at(key) : fallback;
   };
-  if (const std::string version = text("format_version", kFormatVersion);
-      version != kFormatVersion) {
+  if (const std::string version = text("format_version", "1");
+      version != "1" && version != "2") {
     return absl::UnimplementedError(absl::StrCat(
         "metadata format_version is ", Excerpt(version), ", but this kvtide ",
-        "reads version ", kFormatVersion, "; use a newer kvtide"));
+        "reads 1 and 2; use a newer kvtide"));
   }
   const std::set<int> numbers = LayerNumbers(file);
   if (numbers.empty() || numbers.size() > kMaxLayers) {
@@ -232,7 +281,8 @@ absl::StatusOr<Trace> ReadTrace(const Safetensors& file) {
   }
   Trace trace = {.model = text("model", ""), .model_id = text("model_id", "")};
   for (const int number : numbers) {
-    KVTIDE_ASSIGN_OR_RETURN(TraceLayer layer, ReadLayer(file, number));
+    KVTIDE_ASSIGN_OR_RETURN(TraceLayer layer,
+                            ReadLayer(file, number, trace.layers));
     if (trace.layers.empty()) trace.tokens = layer.keys.tokens;
     KVTIDE_RETURN_IF_ERROR(CheckEqual(
         absl::StrCat("layers.", number, ".k"), layer.keys.tokens, "tokens",
@@ -249,6 +299,7 @@ absl::StatusOr<Trace> ReadTrace(const Safetensors& file) {
   }
   for (const auto& [number, options, q, k, v] : trace.layers) {
     KVTIDE_RETURN_IF_ERROR(CheckNumbers(q, number, "q").status());
+    if (options.shares_layer.has_value()) continue;
     KVTIDE_ASSIGN_OR_RETURN(const float key, CheckNumbers(k, number, "k"));
     KVTIDE_ASSIGN_OR_RETURN(const float value, CheckNumbers(v, number, "v"));
     if (k.dtype == DType::kBF16 || std::max(key, value) > kernels::kMaxF16) {

@@ -19,7 +19,7 @@ struct TraceLayer {
   int number = 0;        // In the model.
   LayerOptions options;  // With the defaults filled in.
   Tokens queries;
-  Tokens keys;
+  Tokens keys;  // Those of the layer that it shares, if it does.
   Tokens values;
 };
 

@@ -60,7 +60,10 @@ absl::StatusOr<std::vector<LayerOptions>> FromMessage(
          l.soft_cap(),
          l.sliding_window(),
          {l.sink_logits().begin(), l.sink_logits().end()},
-         {l.rope_frequencies().begin(), l.rope_frequencies().end()}});
+         {l.rope_frequencies().begin(), l.rope_frequencies().end()},
+         l.attention_chunk(),
+         l.latent()});
+    if (l.has_shares_layer()) result.back().shares_layer = l.shares_layer();
   }
   return result;
 }
@@ -121,6 +124,9 @@ void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
     l.set_sliding_window(layer.sliding_window);
     for (const float x : layer.sink_logits) l.add_sink_logits(x);
     for (const float x : layer.rope_frequencies) l.add_rope_frequencies(x);
+    l.set_attention_chunk(layer.attention_chunk);
+    l.set_latent(layer.latent);
+    if (layer.shares_layer.has_value()) l.set_shares_layer(*layer.shares_layer);
   }
   message.set_budget(options.budget);
   message.set_max_tokens(options.max_tokens);

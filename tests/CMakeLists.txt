@@ -23,6 +23,7 @@ add_executable(kvtide_tests
   cachemgr/fork_test.cc
   cachemgr/index_test.cc
   cachemgr/input_test.cc
+  cachemgr/layer_kinds_test.cc
   cachemgr/model_test.cc
   cachemgr/naive_model.cc
   cachemgr/page_table_test.cc
@@ -50,8 +51,8 @@ endif()
 # The manager's own suite, over the CUDA code. The emulator takes minutes over all of it, so that
 # is left to the tests whose names begin with Long.
 set(manager kvtide_tests --gtest_brief=1)
-set(all Backing.*:CacheTest.*:Forks.*:Pool.*:Snapshot.*:Truncation.*:Policies/ModelTest.*)
-set(short Snapshot.*:Truncation.A*:Forks.Give*:Pool.ARagged*:Pool.AnOutput*:CacheTest.AHuge*)
+set(all Backing.*:CacheTest.*:Forks.*:LayerKinds.*:Pool.*:Snapshot.*:Truncation.*:Policies/ModelTest.*)
+set(short LayerKinds.Shar*:Snapshot.*:Truncation.A*:Forks.Give*:Pool.ARagged*:Pool.AnOutput*:CacheTest.AHuge*)
 add_cuda_test(GpuManager cuda ${manager} --gtest_filter=BackingFaults.*:${all})
 add_cuda_test(EmulatedModel forward ${manager} --gtest_filter=Policies/ModelTest.*0)
 add_cuda_test(EmulatedBacking random ${manager} --gtest_filter=Backing.*)

@@ -9,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "cachemgr/fields.h"
 #include "cachemgr/size.h"
 #include "kernels/format.h"
 #include "kernels/half.h"
@@ -59,6 +60,12 @@ absl::Status CheckLayerOptions(const LayerOptions& layer) {
   }
   KVTIDE_RETURN_IF_ERROR(
       CheckRange("sliding_window", layer.sliding_window, 0, kMaxTokens));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckRange("attention_chunk", layer.attention_chunk, 0, kMaxTokens));
+  if (layer.sliding_window > 0 && layer.attention_chunk > 0) {
+    return absl::InvalidArgumentError(
+        "sliding_window and attention_chunk are both set; a layer takes one");
+  }
   if (!layer.sink_logits.empty() &&
       std::ssize(layer.sink_logits) != layer.query_heads) {
     return absl::InvalidArgumentError(
@@ -72,6 +79,29 @@ absl::Status CheckLayerOptions(const LayerOptions& layer) {
                                     std::ssize(layer.rope_frequencies), 0,
                                     layer.head_dim / 2));
   return CheckFloats("rope_frequencies", layer.rope_frequencies, kMaxFactor);
+}
+
+absl::Status CheckSharing(std::span<const LayerOptions> earlier,
+                          const LayerOptions& layer) {
+  if (!layer.shares_layer.has_value()) return absl::OkStatus();
+  const int number = *layer.shares_layer;
+  const auto refuse = [&](const auto&... why) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("shares_layer is ", number, ", but ", why...));
+  };
+  if (number < 0 || number >= std::ssize(earlier))
+    return refuse("must be an earlier layer");
+  LayerOptions shared = earlier[number];
+  if (shared.shares_layer.has_value())
+    return refuse("that layer has no keys of its own; name the one that has");
+  shared.shares_layer = number;
+  shared.sink_logits = layer.sink_logits;
+  absl::Status status;
+  ForEachField<LayerOptions>([&](const char* name, auto member) {
+    if (shared.*member != layer.*member)
+      status.Update(refuse("that layer has another ", name));
+  });
+  return status;
 }
 
 absl::Status CheckDType(absl::string_view field, DType dtype) {
@@ -159,8 +189,10 @@ absl::Status CheckCacheOptions(const CacheOptions& options,
   KVTIDE_RETURN_IF_ERROR(CheckRange("the number of layers",
                                     std::ssize(options.layers), 1, kMaxLayers));
   for (size_t l = 0; l < options.layers.size(); ++l) {
-    if (absl::Status status = CheckLayerOptions(options.layers[l]);
-        !status.ok()) {
+    absl::Status status = CheckLayerOptions(options.layers[l]);
+    status.Update(
+        CheckSharing(std::span(options.layers).first(l), options.layers[l]));
+    if (!status.ok()) {
       return absl::InvalidArgumentError(
           absl::StrCat("layer ", l, ": ", status.message()));
     }
@@ -200,8 +232,10 @@ absl::Status CheckCacheOptions(const CacheOptions& options,
 
 LayerOptions WithDefaults(LayerOptions layer) {
   if (layer.value_dim == 0) layer.value_dim = layer.head_dim;
-  if (layer.scale == 0 && layer.head_dim > 0) {
-    layer.scale = static_cast<float>(1 / std::sqrt(layer.head_dim));
+  // A size out of range is refused later.
+  if (layer.scale == 0 && std::min(layer.head_dim, layer.value_dim) > 0 &&
+      std::max(layer.head_dim, layer.value_dim) <= kernels::kMaxDim) {
+    layer.scale = static_cast<float>(1 / std::sqrt(layer.query_dim()));
   }
   return layer;
 }
@@ -224,9 +258,9 @@ absl::Status CheckModel(const CacheOptions& options,
 }
 
 absl::Status CheckHead(const Layout& layout, int layer, int kv_head) {
-  KVTIDE_RETURN_IF_ERROR(
-      CheckRange("layer", layer, 0, std::ssize(layout.layers) - 1));
-  return CheckRange("kv_head", kv_head, 0, layout.layers[layer].kv_heads - 1);
+  const std::vector<LayerOptions>& layers = layout.options.layers;
+  KVTIDE_RETURN_IF_ERROR(CheckRange("layer", layer, 0, std::ssize(layers) - 1));
+  return CheckRange("kv_head", kv_head, 0, layers[layer].kv_heads - 1);
 }
 
 absl::Status CheckShapes(const Layout& layout, int layer,
@@ -237,7 +271,7 @@ absl::Status CheckShapes(const Layout& layout, int layer,
   KVTIDE_RETURN_IF_ERROR(
       CheckRange("the number of tokens", tokens, 0, kMaxTokens));
   KVTIDE_RETURN_IF_ERROR(CheckView("queries", request.queries, tokens,
-                                   shape.query_heads, shape.head_dim));
+                                   shape.query_heads, shape.query_dim()));
   KVTIDE_RETURN_IF_ERROR(CheckView("keys", request.fresh.keys, tokens,
                                    shape.kv_heads, shape.head_dim));
   KVTIDE_RETURN_IF_ERROR(CheckView("values", request.fresh.values, tokens,
@@ -253,10 +287,11 @@ absl::Status CheckMagnitudes(const Layout& layout, int layer,
     return absl::OkStatus();
   const LayerLayout& formats = layout.layers[layer];
   const auto [queries, keys, values] = magnitudes;
-  KVTIDE_RETURN_IF_ERROR(CheckMagnitude("queries", layer, queries, ""));
+  KVTIDE_RETURN_IF_ERROR(
+      CheckMagnitude("queries", formats.number, queries, ""));
   KVTIDE_RETURN_IF_ERROR(CheckMagnitude(
-      "keys", layer, keys, F16Remedy(formats, kernels::Role::kKeys)));
-  return CheckMagnitude("values", layer, values,
+      "keys", formats.number, keys, F16Remedy(formats, kernels::Role::kKeys)));
+  return CheckMagnitude("values", formats.number, values,
                         F16Remedy(formats, kernels::Role::kValues));
 }
 

@@ -34,6 +34,7 @@ LayerOptions WithDefaults(LayerOptions layer);
 absl::Status CheckModel(const CacheOptions& options,
                         const ExpectedModel& expected);
 
+// Here and in the next, `layer` is the caller's number for it.
 absl::Status CheckHead(const Layout& layout, int layer, int kv_head);
 
 // Checks the layer's number and the request's shapes.

@@ -23,8 +23,7 @@ void AddJobs(StepPlan& step, Work& work) {
   Sequence& sequence = *step.sequence;
   const Incoming& incoming = step.incoming;
   const LayerLayout& layer = sequence.layout->layers[incoming.layer];
-  const std::span<const float> sink_logits =
-      sequence.layout->options.layers[incoming.layer].sink_logits;
+  const std::span<const float> sink_logits = step.sink_logits;
   step.reports.resize(layer.kv_heads);
   for (int h = 0; h < layer.kv_heads; ++h) {
     const int first = h * layer.group;
@@ -95,7 +94,7 @@ void AttendOnHost(kernels::Backend& backend, std::span<StepPlan> steps) {
   work.appends.reserve(kRoles.size() * heads);
   for (StepPlan& step : steps) {
     AddJobs(step, work);
-    AddAppends(step, work);
+    if (step.stores) AddAppends(step, work);
   }
   backend.on_host()->Attend(work.jobs);
   for (HeadRecaller& recaller : work.recallers) recaller.Finish();

@@ -11,6 +11,7 @@
 #include "base/status_macros.h"
 #include "cachemgr/internal/device/state.h"
 #include "cachemgr/internal/head_windows.h"
+#include "cachemgr/internal/limits.h"
 #include "kernels/format.h"
 
 namespace kvtide::internal {
@@ -57,7 +58,7 @@ std::vector<TierSpan> LivingSpans(const Sequence& sequence, int layer,
   for (const WindowIndex::Entry& entry : Sketched(sequence, layer, head)) {
     spans.push_back({geometry.Start(entry.index),
                      geometry.Start(entry.index + 1), Tier::kWarm, "tide2",
-                     "mean"});
+                     formats.spec.latent ? "tide2" : "mean"});
   }
   std::ranges::sort(spans, {}, &TierSpan::start);
   for (TierSpan& span : spans) {
@@ -105,7 +106,9 @@ CacheStats CollectStats(const Sequence& sequence) {
       .backing_faults = exact.counts().faults,
       .whole_tokens = table.FewestTokens(),
       .index_bytes = exact.index().bytes(),
-      .index_limit_bytes = exact.index_limit_bytes()};
+      .index_limit_bytes = exact.index_limit_bytes(),
+      .lossless_tokens = LosslessTokens(
+          layout, sequence.limits.budget_bytes - PinBytes(table.pins()))};
   for (int l = 0; l < std::ssize(table.layers()); ++l) {
     const LayerLayout& layer = layout.layers[l];
     for (int h = 0; h < layer.kv_heads; ++h) {

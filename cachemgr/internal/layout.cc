@@ -1,8 +1,6 @@
 #include "cachemgr/internal/layout.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -11,11 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "cachemgr/internal/checks.h"
 #include "cachemgr/internal/page_table.h"
@@ -34,55 +28,13 @@ constexpr int64_t kObjectBytes = 1024;
 constexpr int64_t kLayerBytes = 192;
 constexpr int64_t kRungBytes = 28;
 constexpr int64_t kHeadBytes = 72;
-static_assert(sizeof(LayerTable) + sizeof(LayerLayout) <= kLayerBytes &&
+static_assert(sizeof(LayerTable) + sizeof(LayerLayout) + sizeof(LayerUse) <=
+                  kLayerBytes &&
               sizeof(Storage) + sizeof(int64_t) <= kRungBytes &&
               sizeof(HeadTable) <= kHeadBytes);
-// Room for every living window, even if all are on the lowest rung.
-constexpr int64_t kDefaultBackingBudgets = 16;
 
 eviction::LayerShape ShapeOf(const LayerOptions& layer) {
   return {layer.query_heads, layer.kv_heads, layer.head_dim, layer.value_dim};
-}
-
-int64_t DenseTokenBytes(const CacheOptions& options) {
-  int64_t bytes = 0;
-  for (const LayerOptions& layer : options.layers) {
-    bytes += eviction::DenseTokenBytes(ShapeOf(layer));
-  }
-  return bytes;
-}
-
-absl::StatusOr<int64_t> SizeOrShare(absl::string_view field,
-                                    absl::string_view value,
-                                    const CacheOptions& options) {
-  absl::string_view text = absl::StripAsciiWhitespace(value);
-  if (!absl::ConsumeSuffix(&text, "%")) return ParseBytes(field, text);
-  const std::string given =
-      absl::StrCat(field, " is \"", absl::Utf8SafeCEscape(value), "\"");
-  double percent = 0;
-  if (!absl::SimpleAtod(text, &percent) || !std::isfinite(percent) ||
-      percent <= 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        given, ", but a percentage must be a positive number, like 10%"));
-  }
-  if (options.max_tokens == 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        given,
-        ", a share of the dense cache at max_tokens, which is not set; "
-        "set max_tokens or give a size like 64MiB"));
-  }
-  const double dense = static_cast<double>(options.max_tokens) *
-                       static_cast<double>(DenseTokenBytes(options));
-  return static_cast<int64_t>(
-      std::min(dense * percent / 100, static_cast<double>(kMaxBytes)));
-}
-
-absl::StatusOr<int64_t> BackingLimit(const CacheOptions& options,
-                                     int64_t budget_bytes) {
-  if (options.backing.empty()) return 0;
-  if (options.backing_limit.empty())
-    return std::min(kMaxBytes, kDefaultBackingBudgets * budget_bytes);
-  return SizeOrShare("backing_limit", options.backing_limit, options);
 }
 
 Storage StorageOf(const kernels::AttentionSpec& spec, Format keys,
@@ -95,8 +47,7 @@ Storage StorageOf(const kernels::AttentionSpec& spec, Format keys,
            bytes(values, kernels::Role::kValues)}};
 }
 
-absl::StatusOr<Format> FormatFor(const std::string& name, int dim,
-                                 size_t layer) {
+absl::StatusOr<Format> FormatFor(const std::string& name, int dim, int layer) {
   KVTIDE_ASSIGN_OR_RETURN(const Format format, kernels::FormatNamed(name));
   const int multiple = kernels::CodecOf(format).dim_multiple;
   if (dim % multiple == 0) return format;
@@ -119,27 +70,43 @@ absl::Status CheckNoiseIsUsed(const Layout& layout) {
       "kv_types to nvm4");
 }
 
+// The layer that is added stores for all that have shared those pages so far.
+void AddReader(Layout& layout, int shared) {
+  const int layer = layout.uses[shared].layer;
+  for (LayerUse& use : layout.uses) use.stores &= use.layer != layer;
+  layout.uses.push_back({layer});
+  ++layout.layers[layer].readers;
+}
+
 absl::Status AddLayers(Layout& layout) {
   const auto [window_tokens, sink_tokens, recent_tokens] = layout.geometry;
   const Format hot = kernels::HotFormat(layout.options.hot_dtype);
   std::map<std::vector<float>, const kernels::Rope*> ropes = {{{}, nullptr}};
   for (const LayerOptions& options : layout.options.layers) {
+    if (options.shares_layer.has_value()) {
+      AddReader(layout, *options.shares_layer);
+      continue;
+    }
     if (!ropes.contains(options.rope_frequencies)) {
       layout.ropes.push_back(
           std::make_unique<kernels::Rope>(options.rope_frequencies));
       ropes[options.rope_frequencies] = layout.ropes.back().get();
     }
-    LayerLayout layer = {.kv_heads = options.kv_heads,
-                         .group = options.query_heads / options.kv_heads,
-                         .spec = {.key_dim = options.head_dim,
-                                  .value_dim = options.value_dim,
-                                  .scale = options.scale,
-                                  .soft_cap = options.soft_cap,
-                                  .sliding_window = options.sliding_window,
-                                  .sink_tokens = sink_tokens,
-                                  .window_tokens = window_tokens,
-                                  .rope = ropes[options.rope_frequencies],
-                                  .nvm = &layout.nvm}};
+    LayerLayout layer = {
+        .kv_heads = options.kv_heads,
+        .group = options.query_heads / options.kv_heads,
+        .spec = {.key_dim = options.head_dim,
+                 .value_dim = options.value_dim,
+                 .scale = options.scale,
+                 .soft_cap = options.soft_cap,
+                 .sliding_window = options.sliding_window,
+                 .attention_chunk = static_cast<int>(options.attention_chunk),
+                 .latent = options.latent,
+                 .sink_tokens = sink_tokens,
+                 .window_tokens = window_tokens,
+                 .rope = ropes[options.rope_frequencies],
+                 .nvm = &layout.nvm},
+        .number = static_cast<int16_t>(layout.uses.size())};
     layer.sinks =
         StorageOf(layer.spec, hot, hot, std::min(sink_tokens, window_tokens));
     layer.rungs.push_back(StorageOf(layer.spec, hot, hot, window_tokens));
@@ -147,12 +114,13 @@ absl::Status AddLayers(Layout& layout) {
          layout.new_policy->WarmRungs(static_cast<int>(layout.layers.size()))) {
       KVTIDE_ASSIGN_OR_RETURN(
           const Format keys,
-          FormatFor(coding.keys, options.head_dim, layout.layers.size()));
+          FormatFor(coding.keys, options.head_dim, layer.number));
       KVTIDE_ASSIGN_OR_RETURN(
           const Format values,
-          FormatFor(coding.values, options.value_dim, layout.layers.size()));
+          FormatFor(coding.values, options.value_dim, layer.number));
       layer.rungs.push_back(StorageOf(layer.spec, keys, values, window_tokens));
     }
+    layout.uses.push_back({static_cast<int>(layout.layers.size())});
     layout.layers.push_back(std::move(layer));
   }
   return absl::OkStatus();
@@ -207,7 +175,7 @@ void PriceLayers(Layout& layout) {
   for (const auto& rope : layout.ropes)
     layout.bookkeeping_bytes += rope->bytes();
   int64_t sink_bytes = 0;
-  int64_t hot_window_bytes = 0;
+  int64_t dense_token_bytes = 0;
   for (LayerLayout& layer : layout.layers) {
     for (const Storage& rung : layer.rungs) {
       layer.rung_bytes.push_back(cost(rung) + kEntryBytes);
@@ -217,10 +185,13 @@ void PriceLayers(Layout& layout) {
                  MostWrittenForFreed(layout.slabs, layer));
     const int64_t sink_pages = int64_t{layer.kv_heads} * layout.sink_pages();
     layout.bookkeeping_bytes += static_cast<int64_t>(
-        kLayerBytes + layer.rungs.size() * kRungBytes +
+        layer.readers * kLayerBytes + layer.rungs.size() * kRungBytes +
         layer.kv_heads * kHeadBytes + sink_pages * sizeof(WindowBlocks));
     sink_bytes += sink_pages * cost(layer.sinks);
-    hot_window_bytes += layer.kv_heads * layer.rung_bytes[eviction::kHot];
+    layout.hot_window_bytes +=
+        layer.kv_heads * layer.rung_bytes[eviction::kHot];
+    dense_token_bytes +=
+        eviction::DenseTokenBytes(ShapeOf(layout.options.layers[layer.number]));
   }
   layout.fixed_bytes =
       layout.bookkeeping_bytes + sink_bytes + layout.slabs.SlackBytes();
@@ -228,9 +199,8 @@ void PriceLayers(Layout& layout) {
   layout.minimum_bytes =
       layout.hard_budget()
           ? layout.fixed_bytes +
-                (geometry.RecentWindows() + 1) * hot_window_bytes
-          : (geometry.sink_tokens + geometry.recent_tokens) *
-                DenseTokenBytes(layout.options);
+                (geometry.RecentWindows() + 1) * layout.hot_window_bytes
+          : (geometry.sink_tokens + geometry.recent_tokens) * dense_token_bytes;
 }
 
 }  // namespace
@@ -258,6 +228,8 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
                                     .kv_types = options.kv_types};
   AddProfile(options, policy);
   for (const LayerOptions& layer : options.layers) {
+    if (layer.shares_layer.has_value()) continue;
+    if (layer.latent) policy.latent_layers.push_back(std::ssize(policy.layers));
     policy.layers.push_back(ShapeOf(layer));
   }
   KVTIDE_ASSIGN_OR_RETURN(layout->new_policy, kind->make(policy));
@@ -267,24 +239,6 @@ absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
   KVTIDE_RETURN_IF_ERROR(PlanSlabs(*layout, extent_bytes));
   PriceLayers(*layout);
   return layout;
-}
-
-absl::StatusOr<Limits> LimitsOf(const Layout& layout,
-                                const CacheOptions& options) {
-  Limits limits;
-  KVTIDE_ASSIGN_OR_RETURN(limits.budget_bytes,
-                          SizeOrShare("budget", options.budget, options));
-  KVTIDE_ASSIGN_OR_RETURN(limits.backing_bytes,
-                          BackingLimit(options, limits.budget_bytes));
-  limits.staging_bytes = std::clamp<int64_t>(
-      std::bit_floor<uint64_t>(limits.budget_bytes / 64), 512 << 10, 4 << 20);
-  if (limits.budget_bytes >= layout.minimum_bytes) return limits;
-  return absl::OutOfRangeError(absl::StrCat(
-      "budget is ", FormatBytes(limits.budget_bytes),
-      ", but the sinks and recent tokens of ", layout.layers.size(),
-      " layers need a minimum of ", layout.minimum_bytes, " bytes (",
-      FormatBytes(layout.minimum_bytes),
-      "); raise budget or lower recent_tokens"));
 }
 
 bool MeanTheSame(const Layout& a, const Layout& b) {

@@ -56,12 +56,12 @@ struct Storage {
   ByRole<kernels::PageBytes> bytes;
 };
 
+// A layer that has pages of its own. Inside the manager only those are counted.
 struct LayerLayout {
   kernels::Page PageAt(const Storage& storage, kernels::Role role,
                        std::byte* codes, std::byte* scales = nullptr) const {
     const kernels::Format format = storage.formats[role];
-    const int64_t dim =
-        role == kernels::Role::kKeys ? spec.key_dim : spec.value_dim;
+    const int64_t dim = spec.dim(role);
     return {codes, scales,
             IsHot(format) ? dim * ElementBytes(HotDType(format)) : 0, format};
   }
@@ -79,10 +79,18 @@ struct LayerLayout {
   int kv_heads = 0;
   int group = 0;  // Query heads for each KV head.
   kernels::AttentionSpec spec;
-  Storage sinks;  // One page of them.
+  Storage sinks;        // One page of them.
+  int16_t number = 0;   // Among the layers of the options.
+  int16_t readers = 1;  // It, and the layers that share it.
   std::vector<Storage> rungs;
   // What a window on each rung is charged: its blocks and its table entry.
   std::vector<int64_t> rung_bytes;
+};
+
+// What a layer of the options does.
+struct LayerUse {
+  int layer = 0;       // Whose pages it attends.
+  bool stores = true;  // If not, a later one that shares those pages does.
 };
 
 // Immutable, and shared by a cache and its forks.
@@ -102,6 +110,7 @@ struct Layout {
   std::vector<std::unique_ptr<const kernels::Rope>> ropes;  // All different.
   kernels::Nvm nvm;
   std::vector<LayerLayout> layers;
+  std::vector<LayerUse> uses;
   SlabPlan slabs;
 
   // The most that a demotion writes, for each byte that it frees.
@@ -110,6 +119,7 @@ struct Layout {
   int64_t bookkeeping_bytes = 0;
   // What is charged before any window: that, the sinks, and the slabs' slack.
   int64_t fixed_bytes = 0;
+  int64_t hot_window_bytes = 0;  // Of one in every layer and head.
   // The least budget: that, and the recent windows of every layer.
   int64_t minimum_bytes = 0;
 };
@@ -128,11 +138,6 @@ struct Limits {
 // Checks the options, for a pool with extents of the given size.
 absl::StatusOr<std::shared_ptr<const Layout>> MakeLayout(CacheOptions options,
                                                          int64_t extent_bytes);
-
-// Reads and checks the budget and backing_limit of `options`, which are
-// otherwise the layout's.
-absl::StatusOr<Limits> LimitsOf(const Layout& layout,
-                                const CacheOptions& options);
 
 // Whether caches with these would behave alike, however their options were
 // written and wherever their backing stores are.

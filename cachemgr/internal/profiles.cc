@@ -10,7 +10,7 @@
 namespace kvtide::internal {
 namespace {
 
-// No channel of a normalized row is larger.
+// Levels are in standard deviations of a rotated row.
 constexpr float kMostLevel = 16;
 
 bool IsSound(const HeadWeights& head) {
@@ -49,13 +49,17 @@ absl::Status CheckProfile(const CacheOptions& options) {
         "it is of \"", absl::Utf8SafeCEscape(profile.model_id), "\", not \"",
         absl::Utf8SafeCEscape(options.model_id), "\"");
   }
-  if (profile.layers.size() != options.layers.size()) {
+  std::vector<LayerOptions> layers = options.layers;
+  std::erase_if(layers, [](const LayerOptions& layer) {
+    return layer.shares_layer.has_value();
+  });
+  if (profile.layers.size() != layers.size()) {
     return ForAnotherModel("it has ", profile.layers.size(), " layers, not ",
-                           options.layers.size());
+                           layers.size());
   }
   for (size_t l = 0; l < profile.layers.size(); ++l) {
     const auto& [head_dim, heads] = profile.layers[l];
-    const LayerOptions& layer = options.layers[l];
+    const LayerOptions& layer = layers[l];
     if (std::ssize(heads) != layer.kv_heads || head_dim != layer.head_dim) {
       return ForAnotherModel("its layer ", l, " has ", heads.size(),
                              " KV heads of size ", head_dim, ", not ",

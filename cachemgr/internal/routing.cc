@@ -16,6 +16,7 @@ std::vector<eviction::LayerState> StateOf(const Sequence& sequence) {
     const LayerTable& layer = sequence.table.layers()[l];
     layers[l].tokens = layer.tokens;
     layers[l].rung_bytes = sequence.layout->layers[l].rung_bytes;
+    layers[l].readers = sequence.layout->layers[l].readers;
     for (const HeadTable& head : layer.heads) {
       layers[l].heads.emplace_back(head.windows);
     }

@@ -21,7 +21,7 @@ std::vector<eviction::Move> Slide(Sequence& sequence, int layer,
   std::vector<eviction::Move> moves;
   for (int l = all ? 0 : layer;
        l < (all ? std::ssize(layout.layers) : layer + 1); ++l) {
-    if (layout.layers[l].spec.sliding_window == 0) continue;
+    if (layout.layers[l].spec.reach() == 0) continue;
     const int64_t tokens = table.layers()[l].tokens;
     const int32_t first = keep_undo ? layout.geometry.Windows(whole) : 0;
     const int32_t end = FirstReachable(table, l, tokens);
@@ -55,10 +55,10 @@ absl::Status CheckReach(const PageTable& table, int64_t tokens) {
     }
     return absl::OutOfRangeError(absl::StrCat(
         "cannot truncate from ", table.MostTokens(), " tokens to ", tokens,
-        ": layer ", l, " has a sliding window of ", spec.sliding_window,
-        " and has dropped the tokens before ", first_kept,
-        ", so truncation reaches back to ",
-        first_kept + spec.sliding_window - 1,
+        ": layer ", layout.layers[l].number, " has ",
+        spec.attention_chunk > 0 ? "chunks of " : "a sliding window of ",
+        spec.reach(), " and has dropped the tokens before ", first_kept,
+        ", so truncation reaches back to ", spec.SeenUntil(first_kept - 1),
         "; raise rewind_tokens, or fork before adding the tokens"));
   }
   return absl::OkStatus();

@@ -1,4 +1,5 @@
 // Which windows a sliding layer drops, and how far that lets truncation reach.
+// A chunked layer slides too, a chunk at a time.
 
 #ifndef KVTIDE_CACHEMGR_INTERNAL_SLIDING_H_
 #define KVTIDE_CACHEMGR_INTERNAL_SLIDING_H_

@@ -80,6 +80,7 @@ void ObserveTotals(Sequence& sequence, int layer, int head, int64_t queries,
   sequence.policy->Observe(layer, head,
                            {.queries = queries,
                             .query_energy = totals.query_energy,
+                            .latent_energy = totals.latent_energy,
                             .square_by_age = totals.square_by_age,
                             .pairs_by_age = totals.pairs_by_age,
                             .lookup_fourth = totals.lookup_fourth});

@@ -59,7 +59,7 @@ void Plan(int layer, std::span<StepEntry> batch, BatchPlan& plan) {
 }
 
 void Observe(const StepPlan& step) {
-  MeasureFilled(*step.sequence, step.incoming);
+  if (step.stores) MeasureFilled(*step.sequence, step.incoming);
   ObserveReports(*step.sequence, step.incoming, step.reports);
   ObserveArrived(*step.sequence);
 }
@@ -90,11 +90,13 @@ void RunStep(PoolState& pool, int layer, std::span<StepEntry> batch) {
 
   for (const StepPlan& step : plan.steps) {
     const Incoming& incoming = step.incoming;
-    const bool begins =
-        step.sequence->table.Grow(incoming.layer, incoming.end());
+    const bool begins = step.stores && step.sequence->table.Grow(
+                                           incoming.layer, incoming.end());
     Observe(step);
-    MakeRoom(step, plan.staging.get());
-    StoreNewSinks(*step.sequence, incoming);
+    if (step.stores) {
+      MakeRoom(step, plan.staging.get());
+      StoreNewSinks(*step.sequence, incoming);
+    }
     if (begins) StoreNewWindows(*step.sequence, incoming, plan.staging.get());
     ReleaseRoom(*step.sequence);
   }

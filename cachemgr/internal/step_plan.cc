@@ -8,8 +8,10 @@
 
 namespace kvtide::internal {
 
-absl::StatusOr<StepPlan> PlanStep(Sequence& sequence, int layer,
+absl::StatusOr<StepPlan> PlanStep(Sequence& sequence, int number,
                                   const AttendRequest& request) {
+  const Layout& layout = *sequence.layout;
+  const auto [layer, stores] = layout.uses[number];
   const Incoming incoming = {layer, sequence.table.layers()[layer].tokens,
                              request.fresh};
   KVTIDE_RETURN_IF_ERROR(
@@ -19,10 +21,15 @@ absl::StatusOr<StepPlan> PlanStep(Sequence& sequence, int layer,
       BudgetStep(sequence.table, sequence.limits.budget_bytes, layer,
                  incoming.end()));
   KVTIDE_RETURN_IF_ERROR(
-      CheckValues(*sequence.layout, layer, request, sequence.backend()));
-  KVTIDE_RETURN_IF_ERROR(SecureRoom(sequence, budget.room));
+      CheckValues(layout, layer, request, sequence.backend()));
+  KVTIDE_RETURN_IF_ERROR(SecureRoom(sequence, stores ? budget.room : Room()));
 
-  StepPlan plan = {&sequence, incoming, request.queries, request.output,
+  StepPlan plan = {&sequence,
+                   incoming,
+                   request.queries,
+                   request.output,
+                   layout.options.layers[number].sink_logits,
+                   stores,
                    budget.keeps_undo};
   if (sequence.device == nullptr) return plan;
   if (absl::Status status = ReserveOnDevice(plan); !status.ok()) {

@@ -97,11 +97,12 @@ void CpuBackend::Download(std::span<std::byte> to, const std::byte* from) {
 
 std::optional<float> CpuBackend::Magnitude(const Tokens& rows) {
   // Without their signs, floats order as integers do, and NaN comes last.
-  int32_t largest[kMaxDim] = {};
+  int32_t largest[kMaxQueryDim];
   const int width = PaddedDim(rows.dim);
+  std::fill_n(largest, width, 0);
   for (int64_t t = 0; t < rows.tokens; ++t) {
     for (int h = 0; h < rows.heads; ++h) {
-      float row[kMaxDim];
+      float row[kMaxQueryDim];
       isa_.load_row(rows.Row(t, h), rows.dtype, rows.dim, row);
       for (int c = 0; c < width; ++c) {
         largest[c] =

@@ -55,7 +55,7 @@ int64_t QueryBlock::operations() const {
   const AttentionSpec& spec = *job_->spec;
   // Reading a page costs about as much as two more rows.
   return int64_t{windows_} * spec.window_tokens * (rows() + 2) *
-         (spec.key_dim + spec.value_dim);
+         (spec.query_dim() + spec.value_dim);
 }
 
 int64_t QueryBlock::scratch_floats() const {
@@ -196,17 +196,20 @@ void QueryBlock::WriteOutput(const Isa& isa, RowState* state) const {
 void QueryBlock::MeasureQueries(const Isa& isa) {
   const Tokens& queries = job_->queries;
   const int width = PaddedDim(queries.dim);
-  float squares[kMaxDim] = {};
+  float squares[kMaxQueryDim];
+  std::fill_n(squares, width, 0.0F);
   for (int r = 0; r < rows(); ++r) {
-    float row[kMaxDim];
+    float row[kMaxQueryDim];
     isa.load_row(
         queries.Row(first_token_ + r / queries.heads, r % queries.heads),
         queries.dtype, queries.dim, row);
     for (int c = 0; c < width; ++c) squares[c] += row[c] * row[c];
   }
-  for (int c = 0; c < width; ++c) query_energy_ += squares[c];
-  query_energy_ *=
-      double{job_->spec->scale} * job_->spec->scale / queries.heads;
+  const AttentionSpec& spec = *job_->spec;
+  float* const with_keys = squares + spec.FirstQueryChannel(Role::kKeys);
+  const double factor = double{spec.scale} * spec.scale / queries.heads;
+  latent_energy_ = std::accumulate(squares, with_keys, 0.0) * factor;
+  query_energy_ = std::accumulate(with_keys, squares + width, 0.0) * factor;
 }
 
 // Also clears what sinks have drawn, and the squares of near windows.
@@ -214,6 +217,7 @@ void QueryBlock::AddToTotals() const {
   const AttentionSpec& spec = *job_->spec;
   HeadTotals& totals = job_->report->totals;
   totals.query_energy += query_energy_;
+  totals.latent_energy += latent_energy_;
   totals.lookup_fourth += lookup_fourth_;
   const int64_t query_page = spec.PageOf(position());
   for (int w = 0; w < windows_; ++w) {

@@ -87,6 +87,7 @@ class QueryBlock {
   int windows_;
   int spans_;
   double query_energy_ = 0;
+  double latent_energy_ = 0;
   double lookup_fourth_ = 0;
 
   // In the scratch.

@@ -38,8 +38,7 @@ bool QueryBlock::Recall(const Isa& isa, RowState* state, Workspace& workspace) {
   }
   if (wishes.empty()) return false;
   const std::vector<RecalledWindow> recalled =
-      recaller.Recall({position(), tokens_,
-                       static_cast<float>(query_energy_ / tokens_), wishes},
+      recaller.Recall({position(), tokens_, wishes},
                       workspace.Take<std::byte>(recaller.RoomBytes(tokens_)));
   if (recalled.empty()) return false;
   if (windows_ <= 2 * std::ssize(recalled) + kPatchWindows ||

@@ -79,7 +79,7 @@ int SpansOf(const LayerJob& job, const Part& part, int kind,
   int64_t windows = CeilDiv<int64_t>(
       job.kinds[kind] * slots, std::reduce(job.kinds.begin(), job.kinds.end()));
   // What a sliding layer holds beyond its queries' reach must change no bit.
-  if (const int64_t reach = part.spec.sliding_window; reach > 0) {
+  if (const int64_t reach = part.spec.reach(); reach > 0) {
     windows = slots =
         2 + (std::min<int64_t>(reach, part.first_position()) + part.tokens) /
                 part.spec.window_tokens;
@@ -120,7 +120,8 @@ struct Launcher {
       grid.x = std::max(grid.x, BlocksAcross(kernel, part));
       grid.y = std::max(grid.y, part.fresh.keys.heads);
     }
-    if (grid.x > 0) queue.Launch({kernel, parts[0].spec.key_dim, grid, items});
+    if (grid.x > 0)
+      queue.Launch({kernel, parts[0].spec.query_dim(), grid, items});
   }
 
   void AttendSpans() const {
@@ -140,10 +141,10 @@ struct Launcher {
 void AttentionWave::Attend(std::span<const LayerJob> jobs,
                            std::unique_lock<std::mutex>& lock) {
   // A grid fits its largest part, so parts that are unlike go apart.
-  for (const int dim : kHeadDims) {
+  for (const int dim : kQueryDims) {
     for (const bool decoding : {true, false}) {
       for (const LayerJob& job : jobs) {
-        if (job.spec->key_dim == dim && IsDecoding(job) == decoding)
+        if (job.spec->query_dim() == dim && IsDecoding(job) == decoding)
           Add(job, lock);
       }
       Launch();

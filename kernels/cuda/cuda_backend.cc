@@ -60,6 +60,16 @@ class CudaBackend final : public Backend, public DeviceAttention {
                        ", which only the CPU takes; use a tide format, or the "
                        "device \"cpu\""));
     }
+    if (spec.latent) {
+      constexpr int kKeys = KeyDim(kLatentQueryDim);
+      constexpr int kValues = ValueDim(kLatentQueryDim);
+      if (spec.key_dim == kKeys && spec.value_dim == kValues)
+        return absl::OkStatus();
+      return absl::InvalidArgumentError(absl::StrCat(
+          "a latent layer has head_dim ", spec.key_dim, " and value_dim ",
+          spec.value_dim, ", but on a GPU they must be ", kKeys, " and ",
+          kValues, "; use the device \"cpu\""));
+    }
     if (spec.key_dim == spec.value_dim &&
         std::ranges::count(kHeadDims, spec.key_dim) > 0) {
       return absl::OkStatus();
@@ -119,16 +129,21 @@ class CudaBackend final : public Backend, public DeviceAttention {
     const std::lock_guard lock(mutex_);
     results_.Grow(static_cast<int64_t>(results.size_bytes()));
     if (!queue_.status().ok()) return;
-    auto* result = reinterpret_cast<WindowMoments*>(results_.data());
-    Batch<PageMoment> batch(queue_, data_, Kernel::kMeasure, spec.key_dim);
-    for (const WindowView& window : windows) {
-      batch.Add(
-          {{window.keys, Role::kKeys, window.tokens}, &result->key_variance});
-      batch.Add({{window.values, Role::kValues, window.tokens},
-                 &result->value_energy});
-      ++result;
+    for (const int dim : kHeadDims) {
+      if (dim != spec.key_dim && dim != spec.value_dim) continue;
+      auto* result = reinterpret_cast<WindowMoments*>(results_.data());
+      Batch<PageMoment> batch(queue_, data_, Kernel::kMeasure, dim);
+      for (const WindowView& window : windows) {
+        if (dim == spec.key_dim)
+          batch.Add({{window.keys, Role::kKeys, window.tokens},
+                     &result->key_variance});
+        if (dim == spec.value_dim)
+          batch.Add({{window.values, Role::kValues, window.tokens},
+                     &result->value_energy});
+        ++result;
+      }
+      batch.Launch();
     }
-    batch.Launch();
     queue_.Download(std::as_writable_bytes(results), results_.data());
   }
 

@@ -15,7 +15,21 @@
 
 namespace kvtide::kernels::cuda {
 
-inline constexpr int kHeadDims[] = {64, 96, 128, 256};
+inline constexpr int kHeadDims[] = {64, 96, 128, 256, 512};
+
+// Attention is compiled for each size of query: those, and that of a latent of
+// 512 with keys of 64.
+inline constexpr int kLatentQueryDim = 576;
+inline constexpr int kQueryDims[] = {64, 96, 128, 256, 512, kLatentQueryDim};
+constexpr bool IsLatent(int dim) { return dim == kLatentQueryDim; }
+constexpr int KeyDim(int dim) { return IsLatent(dim) ? 64 : dim; }
+constexpr int ValueDim(int dim) { return IsLatent(dim) ? 512 : dim; }
+constexpr int PageDim(Role role, int dim) {
+  return role == Role::kKeys ? KeyDim(dim) : ValueDim(dim);
+}
+// The prompt kernel's queries would not fit its shared memory, so the decode
+// kernel takes prompts too.
+constexpr bool IsWide(int dim) { return dim > 256; }
 
 inline constexpr int kLanes = 32;
 inline constexpr int kWarps = 4;  // Of every kernel's blocks but the prompt's.
@@ -73,7 +87,8 @@ struct KernelCode {
   int threads = kThreads;
 };
 
-// `dim` is one of kHeadDims.
+// `dim` is one of kHeadDims for a kernel that takes pages, and otherwise one of
+// kQueryDims. The function is null if there is no such kernel.
 KernelCode FindKernel(Kernel kernel, int dim);
 
 struct RopeTable {
@@ -138,7 +153,8 @@ struct SpanSums {
 struct RowSums {
   float log_total;  // Of 2^logit.
   float lookup;
-  float energy;  // The squared norm of the query.
+  float energy;  // The squared norm of the query's part that meets keys.
+  float latent_energy;
 };
 
 // For one row and window: the logs of the sum of 2^logit, and of their norm.
@@ -161,7 +177,7 @@ struct Part {
   constexpr int rows() const { return tokens * group; }  // Token-major.
   constexpr bool decodes() const { return rows() <= kMostDecodeRows; }
   // The rows of a block recall the same windows.
-  constexpr int block_rows() const { return PromptRows(spec.key_dim); }
+  constexpr int block_rows() const { return PromptRows(spec.query_dim()); }
   constexpr int blocks() const { return CeilDiv(rows(), block_rows()); }
   constexpr int spans() const { return first_span[kKinds]; }
   constexpr int first_position() const { return position + first_token; }
@@ -170,7 +186,8 @@ struct Part {
   constexpr Kernel KernelOf(int kind) const {
     if (kind != kCodedKind && !(kind == kPlainKind && is_16_bit))
       return Kernel::kGeneral;
-    return decodes() ? Kernel::kDecode : Kernel::kPrompt;
+    return decodes() || IsWide(spec.query_dim()) ? Kernel::kDecode
+                                                 : Kernel::kPrompt;
   }
   // The threads that tally one window.
   constexpr int team() const { return decodes() ? 1 : kLanes; }

@@ -68,8 +68,9 @@ class RuntimeDevice final : public Device {
   // Also shows whether the kernels were built for this GPU.
   absl::Status LoadKernels() {
     for (int kind = 0; kind < kKernels; ++kind) {
-      for (const int dim : kHeadDims) {
+      for (const int dim : kQueryDims) {
         const KernelCode code = FindKernel(static_cast<Kernel>(kind), dim);
+        if (code.function == nullptr) continue;
         KVTIDE_RETURN_IF_ERROR(Call("loading a kernel", [&] {
           return cudaFuncSetAttribute(
               reinterpret_cast<const void*>(code.function),

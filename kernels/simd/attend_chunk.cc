@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
-#include "kernels/format.h"
-#include "kernels/formats/tide_layout.h"
 #include "kernels/rotation.h"
+#include "kernels/simd/chunk_queries.h"
 #include "kernels/simd/isas.h"
 #include "kernels/simd/narrow_chunk.h"
 #include "kernels/simd/simd.h"
@@ -22,16 +22,6 @@ namespace {
 // The tokens whose logits are held at once, against one maximum.
 constexpr int kRunTokens = 128;
 
-// An array for each basis.
-struct PerBasis {
-  float* operator[](Basis basis) const {
-    return basis == Basis::kPlain ? plain : rotated;
-  }
-
-  float* plain;
-  float* rotated;
-};
-
 class ChunkAttention {
  public:
   ChunkAttention(const SpanTask& task, Workspace& workspace)
@@ -41,26 +31,23 @@ class ChunkAttention {
         lanes_(RoundUp(rows_, kLanes)),
         // An odd number of vectors, so that columns spread over the cache.
         pitch_(lanes_ | kLanes),
-        key_width_(PaddedDim(spec_.key_dim)),
         value_width_(PaddedDim(spec_.value_dim)),
-        by_row_(workspace.TakeFilled(
-            lanes_ * RoundUp(std::max(key_width_, value_width_), kLanes),
-            0.0F)),
-        queries_{workspace.Take<float>(key_width_ * pitch_),
-                 workspace.Take<float>(key_width_ * pitch_)},
+        widest_(std::max(PaddedDim(spec_.key_dim), value_width_)),
+        by_row_(workspace.Take<float>(lanes_ * RoundUp(widest_, kLanes))),
         outputs_{
             workspace.TakeFilled(RoundUp(value_width_, kLanes) * pitch_, 0.0F),
             workspace.TakeFilled(RoundUp(value_width_, kLanes) * pitch_, 0.0F)},
         logits_(workspace.Take<float>((kRunTokens + kPanelRows) * pitch_)),
         max_(workspace.TakeFilled(lanes_, kNoLogit)),
-        energy_(workspace.TakeFilled(lanes_, 0.0F)),
         token_of_lane_(workspace.Take<Ints>(lanes_ / kLanes)),
-        tile_(workspace.TakeFilled(
-            kPageTokens * std::max(key_width_, value_width_), 0.0F)),
-        biases_(workspace.Take<float>(kPanelRows * pitch_)),
+        reach_of_lane_(workspace.Take<Ints>(lanes_ / kLanes)),
+        tile_(workspace.TakeFilled(kPageTokens * widest_, 0.0F)),
         every_channel_(workspace.TakeFilled(lanes_, 0.0F)),
-        narrow_keys_(key_width_, lanes_, pitch_, workspace),
-        narrow_values_(value_width_, lanes_, pitch_, workspace) {}
+        with_keys_(task, lanes_, pitch_, tile_, workspace),
+        narrow_values_(value_width_, lanes_, pitch_, workspace) {
+    if (spec_.latent)
+      with_latent_.emplace(task, lanes_, pitch_, tile_, workspace);
+  }
 
   void Run() {
     PrepareQueries();
@@ -81,42 +68,23 @@ class ChunkAttention {
 
  private:
   void PrepareQueries() {
-    const int group = task_.queries.heads;
     for (int lane = 0; lane < lanes_; ++lane) {
-      token_of_lane_[lane / kLanes][lane % kLanes] = lane / group;
+      const int token = lane / task_.queries.heads;
+      const int64_t position = task_.position + token;
+      token_of_lane_[lane / kLanes][lane % kLanes] = token;
+      reach_of_lane_[lane / kLanes][lane % kLanes] =
+          static_cast<int>(position + 1 - spec_.FirstVisible(position));
     }
-    for (int r = 0; r < rows_; ++r) {
-      BaseIsa().load_row(task_.queries.Row(r / group, r % group),
-                         task_.queries.dtype, spec_.key_dim,
-                         by_row_ + r * key_width_);
-    }
-    for (int i = 0; i < rows_ * key_width_; ++i) by_row_[i] *= spec_.scale;
-    Transpose(by_row_, key_width_, lanes_, key_width_, queries_.plain, pitch_);
-    for (int i = 0; i < key_width_ * pitch_; i += pitch_) {
-      for (int lane = 0; lane < lanes_; lane += kLanes) {
-        const Floats query = Load(queries_.plain + i + lane);
-        Store(energy_ + lane, Fma(query, query, Load(energy_ + lane)));
-      }
-    }
-    Rotate(BaseIsa(), by_row_, rows_, key_width_);
-    Transpose(by_row_, key_width_, lanes_, key_width_, queries_.rotated,
-              pitch_);
-    narrow_keys_.SetQueries(queries_.rotated);
-  }
-
-  // Decodes a page into the tile, and returns the basis that it is in.
-  Basis DecodeTile(const Page& page, const PageShape& shape) {
-    const Codec& codec = CodecOf(page.format);
-    codec.decode(BaseIsa(), page, shape, tile_);
-    return codec.basis;
+    with_keys_.Prepare(by_row_);
+    if (with_latent_.has_value()) with_latent_->Prepare(by_row_);
   }
 
   void AttendRun(std::span<const WindowView> windows, int tokens,
                  WindowSums* sums) {
     float* logits = logits_;
     for (size_t w = 0; w < windows.size(); ++w) {
-      if (w % kPanelRows == 0) MultiplyMeans(windows.subspan(w));
-      ComputeLogits(windows[w], biases_ + w % kPanelRows * pitch_, logits);
+      with_keys_.Meet(windows, w, logits);
+      if (with_latent_.has_value()) with_latent_->Meet(windows, w, logits);
       CapAndMask(windows[w], logits);
       logits += windows[w].tokens * pitch_;
     }
@@ -134,40 +102,6 @@ class ChunkAttention {
     narrow_values_.Flush(outputs_.rotated);
   }
 
-  // Gives the first windows with narrow keys their biases: the products with
-  // their mean keys. Those are in floats, as a mean may dwarf the rest.
-  void MultiplyMeans(std::span<const WindowView> windows) {
-    bool any = false;
-    for (size_t w = 0; w < std::min<size_t>(kPanelRows, windows.size()); ++w) {
-      const Page& page = windows[w].keys;
-      if (!IsNarrow(page.format)) continue;
-      any = true;
-      const auto scale = LoadAt<float>(page.scales + kTideMeanScaleOffset, 0);
-      for (int c = 0; c < key_width_; ++c) {
-        tile_[w * key_width_ + c] =
-            scale * LoadAt<int8_t>(page.scales + kTideMeanOffset, c);
-      }
-    }
-    if (!any) return;
-    Multiply<Mode::kSet>({tile_, key_width_, 1, queries_.rotated, biases_,
-                          pitch_, kPanelRows, key_width_},
-                         lanes_);
-  }
-
-  void ComputeLogits(const WindowView& window, float* biases, float* logits) {
-    if (IsNarrow(window.keys.format)) {
-      Discount(window.key_noise, 1, biases);
-      narrow_keys_.Logits(window.keys, window.tokens, biases, logits);
-      return;
-    }
-    const Basis basis =
-        DecodeTile(window.keys, spec_.Shape(Role::kKeys, window));
-    Multiply<Mode::kSet>({tile_, key_width_, 1, queries_[basis], logits, pitch_,
-                          window.tokens, key_width_},
-                         lanes_);
-    Discount(window.key_noise, window.tokens, logits);
-  }
-
   void AddWideValues(const WindowView& window, float* logits,
                      WindowSums* sums) {
     Exponentiate(window.tokens, logits, sums);
@@ -175,21 +109,12 @@ class ChunkAttention {
     for (int r = 0; rows < window.tokens && r < rows_; ++r) {
       logits[r] = sums[r].sum;
     }
-    const Basis basis = DecodeTile(
-        window.values, spec_.Shape(Role::kValues, window.position, rows));
+    const Basis basis =
+        DecodeTile(window.values,
+                   spec_.Shape(Role::kValues, window.position, rows), tile_);
     Multiply<Mode::kAdd>({tile_, 1, value_width_, logits, outputs_[basis],
                           pitch_, value_width_, rows},
                          lanes_);
-  }
-
-  void Discount(float key_noise, int tokens, float* logits) const {
-    if (key_noise == 0) return;
-    for (int lane = 0; lane < lanes_; lane += kLanes) {
-      const Floats excess = Load(energy_ + lane) * (key_noise / 2);
-      for (int i = lane; i < tokens * pitch_; i += pitch_) {
-        Store(logits + i, Load(logits + i) - excess);
-      }
-    }
   }
 
   void CapAndMask(const WindowView& window, float* logits) const {
@@ -198,9 +123,6 @@ class ChunkAttention {
         window.position + window.tokens - 1 <= task_.position &&
         window.position >= spec_.FirstVisible(last_query);
     if (all_visible && spec_.soft_cap == 0) return;
-    const int reach = spec_.sliding_window > 0
-                          ? static_cast<int>(spec_.sliding_window)
-                          : INT32_MAX;
     for (int t = 0; t < window.tokens; ++t) {
       const auto first_age =
           static_cast<int>(task_.position - window.position - t);
@@ -210,7 +132,7 @@ class ChunkAttention {
         Floats logit =
             spec_.soft_cap > 0 ? SoftCap(Load(at), spec_.soft_cap) : Load(at);
         logit = age >= 0 ? logit : Splat(kMasked);
-        Store(at, age < reach ? logit : Splat(kMasked));
+        Store(at, age < reach_of_lane_[lane / kLanes] ? logit : Splat(kMasked));
       }
     }
   }
@@ -312,20 +234,19 @@ class ChunkAttention {
   const int rows_;
   const int lanes_;
   const int pitch_;
-  const int key_width_;
   const int value_width_;
+  const int widest_;
   float* const by_row_;     // [lanes, width]: on the way in or out.
-  const PerBasis queries_;  // [key_width, pitch], scaled.
   const PerBasis outputs_;  // [value_width, pitch]
   float* const logits_;     // [kRunTokens, pitch]
   float* const max_;        // [lanes]
-  float* const energy_;     // [lanes]: the queries' squared norms.
   Ints* const token_of_lane_;
+  Ints* const reach_of_lane_;  // The tokens that it sees.
   float* const tile_;
-  float* const biases_;  // [kPanelRows, pitch]
   // [lanes]: what is still to be added to each channel of the rotated outputs.
   float* const every_channel_;
-  NarrowKeys narrow_keys_;
+  ChunkQueries<Role::kKeys> with_keys_;
+  std::optional<ChunkQueries<Role::kValues>> with_latent_;
   NarrowValues narrow_values_;
 };
 

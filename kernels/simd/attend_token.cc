@@ -58,7 +58,8 @@ class TokenAttention {
         energy_(workspace.Take<float>(rows_)),
         logits_(workspace.Take<float>(kRunWindows * rows_ * kPageTokens)),
         rotated_output_(workspace.TakeFilled(rows_ * value_width_, 0.0F)),
-        tile_(workspace.Take<float>(kTileFloats)) {}
+        tile_(workspace.Take<float>(kPageTokens *
+                                    std::max(key_width_, value_width_))) {}
 
   void Run() {
     PrepareQueries();

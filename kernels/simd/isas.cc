@@ -17,7 +17,7 @@ const Isa* Widened(const char* name) {
     isa.name = name;
     isa.attend = [](const SpanTask& task, Workspace& workspace) {
       Attention* const base = BaseIsa().attend;
-      if (task.queries.tokens > 1) {
+      if (task.is_chunk()) {
         return (task.rows() > 8 ? kChunk : base)(task, workspace);
       }
       const int widths =

@@ -5,6 +5,7 @@
 #ifndef KVTIDE_KERNELS_SIMD_NARROW_CHUNK_H_
 #define KVTIDE_KERNELS_SIMD_NARROW_CHUNK_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,11 +19,13 @@
 KVTIDE_BEGIN_SIMD
 namespace kvtide::kernels::KVTIDE_ISA {
 
-template <Role kRole>
+// For the product that pages of role kAs have.
+template <Role kRole, Role kAs = kRole>
 void Unpack(const Page& page, int width, const WordMatrix& codes) {
-  (page.format == Format::kTide4
-       ? UnpackCodes<kRole, 4>
-       : UnpackCodes<kRole, 2>)(page.codes, width, codes.words);
+  WithConstant<4, 2>(TideBits(page.format), [&](auto bits) {
+    (kRole == kAs ? UnpackCodes<kRole, bits()>
+                  : UnpackAsKeys<bits()>)(page.codes, width, codes.words);
+  });
   ArrangeForPanels(codes, codes.pitch);
 }
 
@@ -45,69 +48,100 @@ Rounding RoundingOf(const WordMatrix& lanes, int lane, Floats step) {
   return {start, step, TotalDots(start) * (-1.0F / kCodeOffset) * step};
 }
 
-class NarrowKeys {
+// The products of queries with keys, or with the values of a latent.
+template <Role kRole>
+class NarrowDots {
  public:
-  NarrowKeys(int width, int lanes, int pitch, Workspace& workspace)
+  NarrowDots(int width, int lanes, int pitch, Workspace& workspace)
       : width_(width),
         lanes_(lanes),
         queries_{workspace.Take<uint32_t>(width / 4 * pitch), pitch, width / 4},
         codes_{workspace.Take<uint32_t>(width / 4 * kPageTokens), kPageTokens,
                width / 4},
-        roundings_(workspace.Take<Rounding>(lanes / kLanes)) {}
+        roundings_(workspace.Take<Rounding>(bands() * lanes / kLanes)) {}
 
   // From [width, pitch] floats, scaled and rotated.
   void SetQueries(const float* queries) {
-    const int pitch = queries_.pitch;
-    for (int lane = 0; lane < lanes_; lane += kLanes) {
-      const Floats step = StepFor(queries + lane);
-      const Floats factor = 1.0F / step;
-      for (int k = 0; k < queries_.depth; ++k) {
-        Floats four[4];
-        for (int i = 0; i < 4; ++i) {
-          four[i] = Load(queries + (4 * k + i) * pitch + lane);
-        }
-        StoreWords(queries_.words + k * pitch + lane, PackWord(four, factor));
+    for (int band = 0; band < bands(); ++band) {
+      const WordMatrix words = Band(queries_, band);
+      const float* floats = queries + band * kBandChannels * words.pitch;
+      for (int lane = 0; lane < lanes_; lane += kLanes) {
+        roundings_[(band * lanes_ + lane) / kLanes] =
+            RoundLanes(floats, words, lane);
       }
-      roundings_[lane / kLanes] = RoundingOf<Role::kKeys>(queries_, lane, step);
     }
     ArrangeForPanels(queries_, lanes_);
   }
 
   // Writes [tokens, pitch] logits, rounded up to whole panels. `biases` has
-  // each lane's product with the page's mean key.
+  // each lane's product with the page's mean key. Values have no mean, and add
+  // to the logits that are there.
   void Logits(const Page& page, int tokens, const float* biases,
               float* logits) const {
-    Unpack<Role::kKeys>(page, width_, codes_);
+    Unpack<kRole, Role::kKeys>(page, width_, codes_);
     float scales[kPageTokens];
     LoadScales(page, scales);
     const float shift = kCodeOffset - TideCenter(TideBits(page.format));
-    ForNarrowPanels(lanes_, [&](auto vectors, int lane) {
-      LogitsOfLanes<vectors()>(scales, shift, tokens, lane, biases + lane,
-                               logits + lane);
-    });
+    for (int band = 0; band < bands(); ++band) {
+      const bool adds = kRole == Role::kValues || band > 0;
+      const Addend addend = {adds ? logits : biases, adds ? queries_.pitch : 0};
+      ForNarrowPanels(lanes_, [&](auto vectors, int lane) {
+        LogitsOfLanes<vectors()>(scales, shift, tokens, band, lane, addend,
+                                 logits);
+      });
+    }
   }
 
  private:
-  Floats StepFor(const float* query) const {
+  // Over more channels, a 16-bit sum would need coarser queries.
+  static constexpr int kBandChannels = kShortSums ? 256 : kMaxDim;
+
+  struct Addend {
+    const float* numbers;
+    int pitch;  // From one token's to the next's.
+  };
+
+  int bands() const { return CeilDiv(width_, kBandChannels); }
+  static WordMatrix Band(const WordMatrix& whole, int band) {
+    const int first = band * kBandChannels / 4;
+    return {whole.words + first * whole.pitch, whole.pitch,
+            std::min(kBandChannels / 4, whole.depth - first)};
+  }
+
+  static Floats StepFor(const float* query, const WordMatrix& words) {
     Floats largest = Splat(1e-30F);
     Floats halves[2] = {};
-    for (int c = 0; c < width_; ++c) {
-      const Floats size = Abs(Load(query + c * queries_.pitch));
+    for (int c = 0; c < 4 * words.depth; ++c) {
+      const Floats size = Abs(Load(query + c * words.pitch));
       largest = Max(largest, size);
       halves[c / 2 % 2] += size;
     }
     if constexpr (!kShortSums) return largest / 127;
     // A 16-bit sum sees half of the channels, and rounding adds 1/2 to each.
-    constexpr int kMostTotal = INT16_MAX / kCodeOffset - kMaxDim / 4 - 1;
+    constexpr int kMostTotal = INT16_MAX / kCodeOffset - kBandChannels / 4 - 1;
     return Max(largest / 127, Max(halves[0], halves[1]) / float{kMostTotal});
   }
 
+  static Rounding RoundLanes(const float* queries, const WordMatrix& words,
+                             int lane) {
+    const Floats step = StepFor(queries + lane, words);
+    const Floats factor = 1.0F / step;
+    for (int k = 0; k < words.depth; ++k) {
+      Floats four[4];
+      for (int i = 0; i < 4; ++i) {
+        four[i] = Load(queries + (4 * k + i) * words.pitch + lane);
+      }
+      StoreWords(words.words + k * words.pitch + lane, PackWord(four, factor));
+    }
+    return RoundingOf<Role::kKeys>(words, lane, step);
+  }
+
   template <int kVectors>
-  void LogitsOfLanes(const float* scales, float shift, int tokens, int lane,
-                     const float* biases, float* logits) const {
-    const Rounding* roundings = roundings_ + lane / kLanes;
-    const WordMatrix codes = codes_;
-    const WordMatrix queries = queries_;
+  void LogitsOfLanes(const float* scales, float shift, int tokens, int band,
+                     int lane, Addend addend, float* logits) const {
+    const Rounding* roundings = roundings_ + (band * lanes_ + lane) / kLanes;
+    const WordMatrix codes = Band(codes_, band);
+    const WordMatrix queries = Band(queries_, band);
     for (int t = 0; t < tokens; t += kPanelRows) {
       Bytes sums[kPanelRows * kVectors];
 #pragma GCC unroll 16
@@ -119,12 +153,13 @@ class NarrowKeys {
       for (int v = 0; v < kVectors; ++v) {
         const Floats step = roundings[v].step;
         const Floats rest = roundings[v].total * shift;
-        const Floats bias = Load(biases + v * kLanes);
+        const int at = lane + v * kLanes;
 #pragma GCC unroll 4
         for (int r = 0; r < kPanelRows; ++r) {
           const Floats dot = Fma(TotalDots(sums[r * kVectors + v]), step, rest);
-          Store(logits + (t + r) * queries.pitch + v * kLanes,
-                Fma(dot, Splat(scales[t + r]), bias));
+          Store(logits + (t + r) * queries.pitch + at,
+                Fma(dot, Splat(scales[t + r]),
+                    Load(addend.numbers + (t + r) * addend.pitch + at)));
         }
       }
     }
@@ -134,7 +169,7 @@ class NarrowKeys {
   const int lanes_;
   const WordMatrix queries_;
   const WordMatrix codes_;
-  Rounding* const roundings_;
+  Rounding* const roundings_;  // [bands, lanes / kLanes]
 };
 
 // Gathers a few pages and their weights, and then adds them to the output in

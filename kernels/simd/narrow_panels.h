@@ -75,6 +75,32 @@ void UnpackCodes(const std::byte* codes, int width, uint32_t* words) {
   }
 }
 
+// The same for a page of values, which comes out as one of keys does.
+template <int kBits>
+void UnpackAsKeys(const std::byte* codes, int width, uint32_t* words) {
+  using Square [[gnu::vector_size(16)]] = uint8_t;  // Of channels and tokens.
+  using Tokens [[gnu::vector_size(16)]] = uint32_t;
+  constexpr int kFields = 8 / kBits;
+  for (int quad = 0; quad < width / 4; ++quad) {
+#pragma GCC unroll 4
+    for (int group = 0; group < kBits; ++group) {
+      Square s;
+      std::memcpy(&s, codes + (quad / 2 * kBits + group) * 32 + quad % 2 * 16,
+                  16);
+      const auto turned = BitsAs<Tokens>(
+          Square{s[0], s[4], s[8], s[12], s[1], s[5], s[9], s[13], s[2], s[6],
+                 s[10], s[14], s[3], s[7], s[11], s[15]});
+#pragma GCC unroll 4
+      for (int f = 0; f < kFields; ++f) {
+        const Tokens four =
+            turned >> (f * kBits) & 0x01010101U * ((1 << kBits) - 1);
+        std::memcpy(words + quad * kPageTokens + (group * kFields + f) * 4,
+                    &four, 16);
+      }
+    }
+  }
+}
+
 #if defined(KVTIDE_I8MM)
 
 // The matrix instructions take two rows of two words, so the words of each two

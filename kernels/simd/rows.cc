@@ -69,7 +69,7 @@ void HadamardOf(float* row) {
 }
 
 void Hadamard(float* row, int size) {
-  WithConstant<128, 64, 256, 32, 16, 8>(
+  WithConstant<128, 64, 256, 512, 32, 16, 8>(
       size, [&](auto constant) { HadamardOf<constant() / kLanes>(row); });
 }
 
@@ -150,7 +150,7 @@ void Dequantize(const Page& page, Role role, int width, float* tile) {
 }
 
 void Attend(const SpanTask& task, Workspace& workspace) {
-  (task.queries.tokens == 1 ? AttendToken : AttendChunk)(task, workspace);
+  (task.is_chunk() ? AttendChunk : AttendToken)(task, workspace);
 }
 
 constexpr Isa kIsa = {kName,    LoadRow,    StoreRow, Hadamard,

@@ -24,8 +24,8 @@ class Cache:
     Args:
         layers: A count of equal layers, whose shape is given by the fields of `Layer` as keyword
             arguments (`query_heads`, `kv_heads`, `head_dim`, ...); or a list of `Layer`.
-        budget: Bytes, a size such as "64MiB", or a share such as "10%" of a 16-bit cache of
-            `max_tokens`.
+        budget: Bytes, a size such as "64MiB", a share such as "10%" of a 16-bit cache of
+            `max_tokens`, or "lossless", which keeps that many tokens hot. "100%" does not.
         **options: `max_tokens`, `policy`, `hot_dtype`, `sink_tokens`, `recent_tokens`, `kv_types`,
             `model_id`, `backing`, `backing_limit`, `profile`, `nvm_noise` and `rewind_tokens`; and
             either a `pool`, or the `device`, `threads` and `kernels` of a new one. See docs/api.md.

@@ -17,13 +17,21 @@ class Layer:
     """One attention layer.
 
     Attributes:
+        head_dim: The size of a key, and so of a query unless the layer is latent.
         value_dim: The size of a value. By default `head_dim`.
-        scale: Multiplies the logits. By default 1 / sqrt(head_dim).
+        scale: Multiplies the logits. By default 1 / sqrt(the size of a query).
         soft_cap: Logits become soft_cap * tanh(logit / soft_cap).
         sliding_window: A query sees this many tokens, itself included.
         sink_logits: A learned logit for each query head, which joins the softmax and has no value.
         rope_frequencies: The keys' RoPE, in radians a position: n frequencies turn channels i and
             i + n together. Only the int2 format uses it.
+        attention_chunk: Positions fall into chunks of this size, and a query sees only its own.
+        latent: Latent attention, in the absorbed form: a value is the latent, and a key is the
+            rotary part. A query's first `value_dim` channels meet the value, and its other
+            `head_dim` the key.
+        shares_layer: An earlier layer whose keys and values this one attends, in place of any of
+            its own. The two may differ only in `sink_logits`. A step gives all such layers the
+            same new rows, in order, and the last of them stores those.
     """
 
     query_heads: int
@@ -35,6 +43,9 @@ class Layer:
     sliding_window: int | None = None
     sink_logits: Sequence[float] | None = None
     rope_frequencies: Sequence[float] | None = None
+    attention_chunk: int | None = None
+    latent: bool = False
+    shares_layer: int | None = None
 
 
 class Options(TypedDict, total=False):
@@ -67,13 +78,14 @@ _EXPECTED = {
     "policy": "a name",
     "kernels": "a name",
     "model_id": "text",
-    "budget": 'a number of bytes, or text like "64MiB" or "10%"',
+    "budget": 'a number of bytes, or text like "64MiB", "10%" or "lossless"',
     "backing_limit": 'a number of bytes, or text like "1GiB"',
     "max_bytes": 'a number of bytes, or text like "8GiB"',
     "kv_types": 'text like "tide8/tide4"',
     "nvm_noise": 'text like "storage=3%"',
     "scale": "a number",
     "soft_cap": "a number",
+    "latent": "True or False",
     "sink_logits": "a list of numbers",
     "rope_frequencies": "a list of numbers",
 }

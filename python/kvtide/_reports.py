@@ -16,7 +16,7 @@ class Stats(Mapping[str, int]):
     overhead bytes. `scratch_bytes`, `backing_bytes` and `index_bytes` are outside the budget.
     `tokens_seen` is the length of the longest layer, and `whole_tokens` of the shortest: they
     differ between steps only if one has stopped half way. No token from `sealed_tokens` on has
-    lost a bit.
+    lost a bit. The budget keeps at least `lossless_tokens` hot; a longer sequence may lose bits.
     """
 
     tokens_seen: int
@@ -43,6 +43,7 @@ class Stats(Mapping[str, int]):
     indexed_windows: int = 0
     index_bytes: int = 0
     index_limit_bytes: int = 0
+    lossless_tokens: int = 0
 
     def __getitem__(self, name: str) -> int:
         value: int = vars(self)[name]

@@ -136,7 +136,9 @@ absl::StatusOr<v1::ContractRequest> EmitContract(
   request.set_contract_version(kContractVersion);
   size_t head = 0;
   for (const TraceLayer& layer : trace.layers) {
-    AddEvents({layer, head, replayed.exact, *qevict, ordinary}, request);
+    // An event is a window with its bytes, which a sharing layer has none of.
+    if (!layer.options.shares_layer.has_value())
+      AddEvents({layer, head, replayed.exact, *qevict, ordinary}, request);
     head += layer.options.kv_heads;
   }
   v1::ContractProvenance& pins = *request.mutable_provenance();

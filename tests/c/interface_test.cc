@@ -15,6 +15,7 @@
 
 #include "c/kvtide.h"
 #include "cachemgr/cache.h"
+#include "tests/support/calls.h"
 #include "tests/support/rows.h"
 
 namespace kvtide::test {
@@ -277,6 +278,35 @@ TEST_F(CInterface, LentThreadsDoTheWorkAndChangeNoBit) {
   ASSERT_EQ(kvtide_pool_create(&options, &pool_), KVTIDE_OK);
   EXPECT_EQ(Attend(Create(), inputs), expected);
   EXPECT_GT(loans, 0);
+}
+
+TEST_F(CInterface, ServesLatentChunkedAndSharingLayersAsTheLibraryDoes) {
+  layer_.latent = 1;
+  layer_.attention_chunk = 30;
+  kvtide_layer layers[] = {layer_, layer_};
+  layers[1].shares_layer = 0;
+  options_.layers = layers;
+  options_.layer_count = 2;
+  options_.budget = "1MiB";
+  const CacheHandle cache = Create();
+  const LayerOptions shape = {.query_heads = 4,
+                              .kv_heads = 2,
+                              .head_dim = 64,
+                              .value_dim = 32,
+                              .attention_chunk = 30,
+                              .latent = true};
+  Cache library = Cache::Create({.layers = {shape}, .budget = "1MiB"}).value();
+  Random random(0);
+  Inputs inputs(50, random);
+  inputs.queries = Rows::Gaussian(50, 4, 96, random);
+  Call call = {inputs.queries, inputs.keys, inputs.values, inputs.output};
+  ASSERT_TRUE(call.On(library, 0).ok());
+  for (const int layer : {0, 1}) {
+    kvtide_request request = inputs.For(cache.get());
+    ASSERT_EQ(kvtide_attend(pool_, layer, &request, 1, nullptr), KVTIDE_OK);
+    EXPECT_EQ(inputs.output.data, call.output.data);
+    EXPECT_EQ(Stats(cache).tokens_seen, 50 * layer);
+  }
 }
 
 }  // namespace

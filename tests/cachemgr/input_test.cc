@@ -56,8 +56,8 @@ TEST(Options, EachBadOneIsNamed) {
               Invalid("layer 1: query_heads is 4"));
   EXPECT_THAT(CreateWith([](auto& o) { o.layers[0].kv_heads = 0; }),
               Invalid("kv_heads is 0"));
-  EXPECT_THAT(CreateWith([](auto& o) { o.layers[0].head_dim = 257; }),
-              Invalid("from 1 to 256"));
+  EXPECT_THAT(CreateWith([](auto& o) { o.layers[0].head_dim = 513; }),
+              Invalid("from 1 to 512"));
   EXPECT_THAT(CreateWith([](auto& o) { o.layers[0].scale = NAN; }),
               Invalid("scale is nan"));
   EXPECT_THAT(CreateWith([](auto& o) { o.layers[0].soft_cap = -1; }),

@@ -11,6 +11,7 @@
 #include <string>
 #include <thread>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "cachemgr/size.h"
@@ -26,7 +27,7 @@ using test::IsOk;
 using test::NaiveModel;
 
 // "backed" is adaptive with a backing store, and "fixedbacked" is fixed with
-// one.
+// one. Odd seeds have chunks for the sliding window, and on the CPU a latent.
 CacheOptions OptionsFor(const std::string& kind, int seed) {
   const bool fixed = kind.starts_with("fixed");
   CacheOptions options = {
@@ -54,6 +55,11 @@ CacheOptions OptionsFor(const std::string& kind, int seed) {
   if (kind.ends_with("backed")) {
     options.backing = seed % 2 == 0 ? kMemoryBacking : ::testing::TempDir();
     if (seed % 4 == 1) options.backing_limit = "100KiB";
+  }
+  if (seed % 2 == 1) {
+    options.layers[0].latent = test::OnCpu();
+    options.layers[1].attention_chunk =
+        std::exchange(options.layers[1].sliding_window, 0);
   }
   if (test::OnCpu()) return options;
   // The least head size that a GPU takes is about four times those.

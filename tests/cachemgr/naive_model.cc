@@ -31,12 +31,20 @@ std::vector<float> MeanRow(std::span<const float> rows, int dim) {
   return mean;
 }
 
-float NoiseOfTwoBits(std::span<const float> keys, int dim) {
-  const std::vector<float> mean = MeanRow(keys, dim);
+float NoiseOfTwoBits(std::span<const float> rows,
+                     std::span<const float> center) {
   double variance = 0;
-  for (size_t i = 0; i < keys.size(); ++i)
-    variance += std::pow(keys[i] - mean[i % dim], 2) / keys.size();
+  for (size_t i = 0; i < rows.size(); ++i)
+    variance += std::pow(rows[i] - center[i % center.size()], 2) / rows.size();
   return static_cast<float>(0.133 * variance);
+}
+
+int64_t OldestSeen(const LayerOptions& layer, int64_t position) {
+  position = std::max<int64_t>(0, position);
+  if (layer.attention_chunk > 0)
+    return position / layer.attention_chunk * layer.attention_chunk;
+  if (layer.sliding_window == 0) return 0;
+  return std::max<int64_t>(0, position - layer.sliding_window + 1);
 }
 
 }  // namespace
@@ -124,7 +132,7 @@ void NaiveModel::Attend(int layer, const Call& call, const Cache& cache) {
   for (int h = 0; h < shape.kv_heads; ++h) {
     Store(layer, h, call);
     const std::multiset<int64_t> recalled = Recalled(layer, h, cache);
-    const std::vector<float> noises = KeyNoises(layer, h, recalled);
+    const std::vector<Noise> noises = Noises(layer, h, recalled);
     recalls_ += std::ssize(recalled);
     const KeptRows rows = Rows(layer, h, recalled);
     for (int t = 0; t < call.keys.tokens; ++t) {
@@ -183,8 +191,9 @@ void NaiveModel::SetPinned(int64_t start, int64_t end, bool pinned) {
 
 bool NaiveModel::SlidingLayerLacksTokens(int64_t position) const {
   return std::ranges::any_of(heads_, [&](const auto& head) {
-    const int64_t reach = options_.layers[head.first.first].sliding_window;
-    const int64_t oldest = std::max<int64_t>(0, position - reach + 1);
+    const LayerOptions& layer = options_.layers[head.first.first];
+    const int64_t reach = layer.sliding_window + layer.attention_chunk;
+    const int64_t oldest = OldestSeen(layer, position);
     int64_t held = 0;
     for (const auto& [first, window] : head.second) {
       held += std::max<int64_t>(0, std::min(first + window.tokens, position) -
@@ -201,12 +210,12 @@ bool NaiveModel::MustBeKept(int layer, int64_t first, int64_t end) const {
 
 void NaiveModel::FollowDeletion(int layer, Windows& windows,
                                 const TierSpan& span) {
-  const int64_t reach = options_.layers[layer].sliding_window;
+  const int64_t oldest = OldestSeen(options_.layers[layer],
+                                    lengths_[layer] - options_.rewind_tokens);
   for (auto it = windows.lower_bound(span.start);
        it != windows.end() && it->first < span.end; it = windows.erase(it)) {
     const int64_t end = it->first + it->second.tokens;
-    if (reach == 0 ||
-        end > lengths_[layer] - reach + 1 - options_.rewind_tokens) {
+    if (end > oldest) {
       EXPECT_FALSE(MustBeKept(layer, it->first, end)) << it->first;
       EXPECT_NE(options_.policy, "fixed");
     }
@@ -224,9 +233,17 @@ void NaiveModel::Recode(int layer, int64_t first, Window& window,
   window.values.Become(values, {Role::kValues, window.tokens, shape.value_dim},
                        keep_codes);
   // The index keeps no score, so a window that comes back begins a new one.
-  if (window.key_noise > 0 || values == kMean) window.score = 0;
-  window.key_noise =
-      values == kMean ? NoiseOfTwoBits(window.keys.exact, shape.head_dim) : 0;
+  if (std::exchange(window.noise, {}).keys > 0) window.score = 0;
+}
+
+void NaiveModel::Index(int layer, Window& window) const {
+  const LayerOptions& shape = options_.layers[layer];
+  const std::vector<float>& keys = window.keys.exact;
+  window.score = 0;
+  window.noise.keys = NoiseOfTwoBits(keys, MeanRow(keys, shape.head_dim));
+  if (shape.latent)
+    window.noise.values =
+        NoiseOfTwoBits(window.values.exact, std::vector{0.0F});
 }
 
 void NaiveModel::FollowWindow(int layer, Window& window, const TierSpan& span) {
@@ -251,6 +268,7 @@ void NaiveModel::FollowWindow(int layer, Window& window, const TierSpan& span) {
   window.recalls = span.recalls;
   Recode(layer, span.start, window, span.key_type, span.value_type,
          has_slots_ && !pinned);
+  if (span.bytes == 0) Index(layer, window);
   if (std::isnan(window.score)) window.score = span.score;
   const double score = span.start < sinks_ ? 0 : window.score;
   EXPECT_NEAR(span.score, score, 0.01 * score + 1e-4);
@@ -292,12 +310,12 @@ void NaiveModel::Follow(const Cache& cache) {
   EXPECT_LE(stats.index_bytes, stats.index_limit_bytes);
 }
 
-std::vector<float> NaiveModel::KeyNoises(int layer, int head,
-                                         const std::multiset<int64_t>& exact) {
-  std::vector<float> noises;
+std::vector<Noise> NaiveModel::Noises(int layer, int head,
+                                      const std::multiset<int64_t>& exact) {
+  std::vector<Noise> noises;
   for (const auto& [first, window] : heads_[{layer, head}]) {
     noises.insert(noises.end(), window.tokens,
-                  exact.contains(first) ? 0 : window.key_noise);
+                  exact.contains(first) ? Noise() : window.noise);
   }
   return noises;
 }

@@ -62,7 +62,7 @@ class NaiveModel {
     Side values;
     double score = 0;  // NaN to take the cache's.
     int64_t recalls = 0;
-    float key_noise = 0;  // While it is in the store's index.
+    Noise noise;  // While it is in the store's index.
   };
 
   using Windows = std::map<int64_t, Window>;  // By first position; sinks too.
@@ -73,10 +73,11 @@ class NaiveModel {
   // A window is there once for each block of queries that recalled it.
   std::multiset<int64_t> Recalled(int layer, int head, const Cache& cache);
   KeptRows Rows(int layer, int head, const std::multiset<int64_t>& exact = {});
-  std::vector<float> KeyNoises(int layer, int head,
-                               const std::multiset<int64_t>& exact);
+  std::vector<Noise> Noises(int layer, int head,
+                            const std::multiset<int64_t>& exact);
   void Recode(int layer, int64_t first, Window& window, const std::string& keys,
               const std::string& values, bool keep_codes);
+  void Index(int layer, Window& window) const;
   void FollowDeletion(int layer, Windows& windows, const TierSpan& span);
   void FollowWindow(int layer, Window& window, const TierSpan& span);
 

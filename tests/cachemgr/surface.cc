@@ -44,7 +44,11 @@ void Gives(const std::type_identity_t<T>& /*result*/) {}
                               .soft_cap = 1,
                               .sliding_window = 1,
                               .sink_logits = {1},
-                              .rope_frequencies = {1}};
+                              .rope_frequencies = {1},
+                              .attention_chunk = 1,
+                              .latent = true,
+                              .shares_layer = std::nullopt};
+  Gives<int>(layer.query_dim());
   Gives<CacheOptions>({.layers = {layer},
                        .budget = text,
                        .max_tokens = kMaxLayers,

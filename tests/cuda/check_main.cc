@@ -13,6 +13,8 @@
 namespace kvtide::test {
 namespace {
 
+using kernels::cuda::IsWide;
+
 absl::Status Codecs(const Rig& rig) {
   absl::Status status;
   for (const int dim : kernels::cuda::kHeadDims) {
@@ -29,7 +31,7 @@ const std::vector<Format> kTides = {Format::kTide8, Format::kTide4,
 absl::Status EveryFormatAtEveryHeadSize(const Rig& rig) {
   absl::Status status;
   for (const int dim : kernels::cuda::kHeadDims) {
-    for (const int queries : {1, 53}) {
+    for (const int queries : {1, IsWide(dim) ? 18 : 53}) {
       Scene scene = {1, dim, dim, queries, 0};
       status.Update(CompareAttention(rig, scene));
       scene.group = queries == 1 ? 4 : 1;
@@ -112,6 +114,47 @@ absl::Status WindowsCapsAndSinks(const Rig& rig) {
   return status;
 }
 
+absl::Status Chunks(const Rig& rig) {
+  absl::Status status;
+  for (const int queries : {1, 53}) {
+    // The queries begin at 303: a chunk ends before, at and among them.
+    for (const int chunk : {7, 101, 160, 320}) {
+      status.Update(CompareAttention(rig, {.group = 2,
+                                           .queries = queries,
+                                           .formats = kTides,
+                                           .hot = Format::kF16,
+                                           .attention_chunk = chunk}));
+    }
+  }
+  return status;
+}
+
+absl::Status Latents(const Rig& rig) {
+  Scene scene = {.key_dim = 64, .value_dim = 512, .latent = true};
+  absl::Status status;
+  for (const Format format : {Format::kF16, Format::kBF16, Format::kF32}) {
+    scene.windows = 2;
+    scene.formats = {format};
+    scene.hot = format;
+    status.Update(CompareAttention(rig, scene));
+  }
+  // Each of the two pages in each basis, for several tiles of rows.
+  scene.queries = 9;
+  scene.windows = 5;
+  scene.formats = {Format::kTide4, Format::kInt2};
+  status.Update(CompareAttention(rig, scene));
+  // The two pages are far apart in size.
+  scene.group = 20;
+  scene.queries = 1;
+  scene.windows = 9;
+  scene.formats = kTides;
+  scene.hot = Format::kBF16;
+  scene.key_size = 64;
+  scene.value_size = 0x1p-3F;
+  status.Update(CompareAttention(rig, scene));
+  return status;
+}
+
 absl::Status ManySpans(const Rig& rig) {
   absl::Status status = CompareAttention(
       rig,
@@ -147,6 +190,20 @@ absl::Status EveryPolicy(const Rig& rig) {
   return status;
 }
 
+absl::Status LayersOfEveryKind(const Rig& rig) {
+  const LayerOptions latent = {.query_heads = 2,
+                               .kv_heads = 1,
+                               .head_dim = 64,
+                               .value_dim = 512,
+                               .latent = true};
+  const LayerOptions chunked = {
+      .query_heads = 2, .kv_heads = 1, .head_dim = 64, .attention_chunk = 140};
+  CacheOptions options = {.layers = {latent, chunked, latent},
+                          .budget = "460KiB"};
+  options.layers[2].shares_layer = 0;
+  return CompareCaches(rig, options, DType::kF16);
+}
+
 absl::Status Recall(const Rig& rig) {
   absl::Status status = CompareRecall(rig, kMemoryBacking);
   status.Update(CompareRecall(rig, std::filesystem::temp_directory_path()));
@@ -170,10 +227,13 @@ constexpr struct {
     {"numbers far outside f16", NumbersFarOutsideF16},
     {"any group over mixed pages", AnyGroupOverMixedPages},
     {"sliding windows, caps and sinks", WindowsCapsAndSinks},
+    {"chunks", Chunks},
+    {"latents", Latents},
     {"many spans", ManySpans},
     {"rows at any address", RowsAtAnyAddress},
     {"a ragged batch", CompareBatch},
     {"every policy", EveryPolicy},
+    {"layers of every kind", LayersOfEveryKind},
     {"recall", Recall},
     {"edits of a table", TableEdits},
 };

@@ -253,8 +253,17 @@ TEST_F(DeviceTest, OtherHeadSizesAreRefused) {
   for (const LayerOptions& layer : {LayerOptions{1, 1, 80}, {1, 1, 128, 64}}) {
     EXPECT_THAT(
         Cache::Create({.layers = {layer}, .budget = "1GiB"}, pool_).status(),
-        FailsWith(StatusCode::kInvalidArgument, "one of 64, 96, 128, 256"));
+        FailsWith(StatusCode::kInvalidArgument,
+                  "one of 64, 96, 128, 256, 512"));
   }
+  const LayerOptions latent = {.query_heads = 1,
+                               .kv_heads = 1,
+                               .head_dim = 32,
+                               .value_dim = 256,
+                               .latent = true};
+  EXPECT_THAT(
+      Cache::Create({.layers = {latent}, .budget = "1GiB"}, pool_).status(),
+      FailsWith(StatusCode::kInvalidArgument, "must be 64 and 512"));
 }
 
 TEST_F(DeviceTest, FormatsOfTheCpuAreRefused) {

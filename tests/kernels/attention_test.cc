@@ -48,7 +48,7 @@ INSTANTIATE_TEST_SUITE_P(Isas, AttentionTest,
 
 TEST_P(AttentionTest, MatchesDenseInEveryFormatAtEveryHeadSize) {
   for (const Format format : kAllFormats) {
-    for (const int dim : {6, 64, 80, 96, 100, 128, 256}) {
+    for (const int dim : {6, 64, 80, 96, 100, 128, 256, 512}) {
       for (const int queries : {1, 53}) {
         Check({.group = 2,
                .key_dim = dim,
@@ -111,6 +111,70 @@ TEST_P(AttentionTest, MatchesDenseWithUnequalSizesWindowsCapsAndSinks) {
   }
 }
 
+TEST_P(AttentionTest, AQuerySeesOnlyItsOwnChunk) {
+  for (const int queries : {1, 53}) {
+    // The queries begin at 303: a chunk ends before, at and among them.
+    for (const int chunk : {1, 7, 32, 101, 160, 320, 1000})
+      Check({.queries = queries,
+             .formats = kAllFormats,
+             .attention_chunk = chunk});
+  }
+}
+
+TEST_P(AttentionTest, ALatentIsBothInTheLogitsAndTheValue) {
+  for (const int queries : {1, 19}) {
+    for (const Format format : kAllFormats) {
+      Check({.group = 3,
+             .key_dim = 64,
+             .value_dim = 512,
+             .queries = queries,
+             .windows = 3,
+             .formats = {format},
+             .latent = true});
+    }
+    Check({.group = 20,
+           .key_dim = 6,
+           .value_dim = 100,
+           .queries = queries,
+           .windows = 20,
+           .formats = kAllFormats,
+           .soft_cap = 5,
+           .key_size = 256,
+           .value_size = 0x1p-5F,
+           .latent = true});
+  }
+  Check({.group = 128,
+         .key_dim = 32,
+         .value_dim = 64,
+         .windows = 140,
+         .formats = kAllFormats,
+         .latent = true});
+}
+
+TEST_P(AttentionTest, NoiseLowersLogitsByTheQueryPartThatMeetsIt) {
+  const AttentionSpec spec = {.key_dim = 8, .value_dim = 16, .latent = true};
+  const std::vector<float> zeros(32 * 16);
+  for (const Format format : {Format::kF32, Format::kTide2}) {
+    OwnedPage keys = OwnedPage::Encode(ReferenceIsa(), format,
+                                       spec.Shape(Role::kKeys, 0, 32), zeros);
+    OwnedPage values = OwnedPage::Encode(
+        ReferenceIsa(), format, spec.Shape(Role::kValues, 0, 32), zeros);
+    test::ViewList windows;
+    windows.views = {{keys.page(), values.page(), 0, 32, 0.25F, 0.01F},
+                     {keys.page(), values.page(), 32, 32}};
+    Rows query(1, 1, 24);
+    std::fill_n(query.data.begin(), 16, 2);
+    std::fill_n(query.data.begin() + 16, 8, 1);
+    Rows output(1, 1, 16);
+    HeadReport report;
+    const HeadJob job = {&spec,    query.view(), output.mutable_view(), {}, 63,
+                         &windows, &report};
+    CpuBackend(*GetParam(), 1).Attend({&job, 1});
+    EXPECT_NEAR(std::log(report.windows[0].mass / report.windows[1].mass),
+                -(0.25 * 8 + 0.01 * 64) / 2, 1e-3);
+  }
+}
+
 TEST_P(AttentionTest, SpansMergeWithASinkCountedOnce) {
   for (const int queries : {1, 9}) {
     Check({.group = 2,
@@ -126,8 +190,8 @@ TEST_P(AttentionTest, NarrowSumsDoNotOverflow) {
   // Every code and every rounded query and weight is at its greatest.
   for (const Format format : {Format::kTide4, Format::kTide2}) {
     const AttentionSpec spec = {
-        .key_dim = 256, .value_dim = 256, .scale = 1e-3F};
-    const std::vector<float> ones(32 * 256, 1);
+        .key_dim = kMaxDim, .value_dim = kMaxDim, .scale = 1e-3F};
+    const std::vector<float> ones(32 * kMaxDim, 1);
     OwnedPage keys = OwnedPage::Encode(ReferenceIsa(), format,
                                        spec.Shape(Role::kValues, 0, 32), ones);
     OwnedPage values = keys;
@@ -140,10 +204,10 @@ TEST_P(AttentionTest, NarrowSumsDoNotOverflow) {
 
     test::ViewList window;
     window.views = {{keys.page(), values.page(), 0, 32}};
-    Rows query(1, 1, 256);
-    std::copy_n(row.begin(), 256, query.data.begin());
+    Rows query(1, 1, kMaxDim);
+    std::copy_n(row.begin(), kMaxDim, query.data.begin());
     const std::vector<float> sink = {0};
-    Rows outputs[] = {Rows(1, 1, 256), Rows(1, 1, 256)};
+    Rows outputs[] = {Rows(1, 1, kMaxDim), Rows(1, 1, kMaxDim)};
     for (int i = 0; i < 2; ++i) {
       HeadReport report;
       const HeadJob job = {&spec,  query.view(), outputs[i].mutable_view(),

@@ -9,8 +9,9 @@ import numpy as np
 import kvtide
 
 POLICY_STATE = b"""value_energy filled_windows square_by_age pairs_by_age query_energy queries
-    tokens_since_routing""".split()
+    tokens_since_routing latent_energy""".split()
 ADDED_SINCE = ["whole_tokens", "indexed_windows", "index_bytes", "index_limit_bytes"]
+ADDED_SINCE += ["lossless_tokens"]
 
 
 def digest(parts):
@@ -39,9 +40,11 @@ def observe(path):
     rows = [part.tobytes() for i in layers for head in cache.read(i) for part in head]
     state, outputs = list(policy_state(cache)), []
     for i, shape in enumerate(shapes):
+        query = shape.query_heads, shape.head_dim + shape.latent * shape.value_dim, 2
+        key, value = (shape.kv_heads, shape.head_dim, 3), (shape.kv_heads, shape.value_dim, 5)
         q, k, v = (
-            np.float32(np.arange(heads * shape.head_dim) * step % 7 - 3).reshape(1, heads, -1)
-            for heads, step in ((shape.query_heads, 2), (shape.kv_heads, 3), (shape.kv_heads, 5))
+            np.float32(np.arange(heads * dim) * step % 7 - 3).reshape(1, heads, -1)
+            for heads, dim, step in (query, key, value)
         )
         outputs.append(cache.attend(i, q / 4, k / 2, v).tobytes())
     return {

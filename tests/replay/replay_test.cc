@@ -31,7 +31,16 @@ TEST(ExactTest, AgreesWithDenseAttentionInDoubles) {
   TraceFile file;
   file.AddLayer(0, 70, {10, 2, 20, 37}, random);
   file.AddLayer(1, 70, {2, 2, 16}, random);
-  file.metadata = {{"layers.1.soft_cap", "1.5"},
+  file.AddLayer(2, 70,
+                {.query_heads = 4,
+                 .kv_heads = 2,
+                 .head_dim = 6,
+                 .value_dim = 20,
+                 .latent = true},
+                random);
+  file.metadata = {{"layers.2.latent", "true"},
+                   {"layers.2.attention_chunk", "25"},
+                   {"layers.1.soft_cap", "1.5"},
                    {"layers.1.sliding_window", "21"},
                    {"layers.1.sink_logits", "[0.5, 2]"}};
   const Trace trace = file.Read().value();
@@ -61,6 +70,35 @@ TEST(ExactTest, AgreesWithDenseAttentionInDoubles) {
         });
     EXPECT_EQ(visits, 67 * layer.options.query_heads / 2);
   }
+}
+
+TEST(ReplayTest, AnAmpleBudgetIsExactForLatentChunkedAndSharingLayers) {
+  Random random(0);
+  TraceFile file;
+  const LayerOptions latent = {.query_heads = 4,
+                               .kv_heads = 1,
+                               .head_dim = 8,
+                               .value_dim = 24,
+                               .latent = true};
+  for (const int number : {3, 5, 8}) file.AddLayer(number, 300, latent, random);
+  file.tensors.erase("layers.8.k");
+  file.tensors.erase("layers.8.v");
+  file.metadata = {{"format_version", "2"},
+                   {"latent", "true"},
+                   {"layers.5.attention_chunk", "90"},
+                   {"layers.8.shares_layer", "3"}};
+  const Trace trace = file.Read().value();
+  const Replayed replayed = Replay(trace,
+                                   {.policies = {"adaptive"},
+                                    .budgets = {"1MiB", "56KiB"},
+                                    .hot_dtype = DType::kF32},
+                                   Pool::Create({}).value())
+                                .value();
+  EXPECT_LT(replayed.budgets[0].Find("adaptive")->metrics.output_error(), 1e-5);
+  const v1::PolicyMetrics& tight =
+      replayed.budgets[1].Find("adaptive")->metrics;
+  EXPECT_GT(tight.output_error(), 1e-3);
+  EXPECT_LE(tight.peak_bytes(), 56 << 10);
 }
 
 // Queries of zero attend evenly. With no room but for its 5 sinks and 32 recent

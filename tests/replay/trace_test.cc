@@ -107,7 +107,7 @@ TEST_F(TraceTest, NumbersTooLargeForF16AreHeldAsBF16) {
 }
 
 TEST_F(TraceTest, AnUnknownVersionIsToldApart) {
-  file_.metadata["format_version"] = "2";
+  file_.metadata["format_version"] = "3";
   file_.tensors.clear();
   EXPECT_THAT(file_.Read().status(),
               FailsWith(StatusCode::kUnimplemented, "format_version"));
@@ -138,7 +138,7 @@ TEST_F(TraceTest, NamesMismatchedTensors) {
   with("layers.2.k", {300, 2, 8}, "layers.2.k has 8 channels");
   with("layers.2.v", {300, 1, 4}, "layers.2.v has 1 heads");
   with("layers.10.q", {300, 3, 4}, "layers.10: query_heads is 3");
-  with("layers.10.v", {300, 2, 257}, "layers.10: value_dim is 257");
+  with("layers.10.v", {300, 2, 513}, "layers.10: value_dim is 513");
   with("layers.10.q", {0, 4, 4}, "layers.10.q has shape [0, 4, 4]");
   file_.AddLayer(11, 100, {1, 1, 4}, random_);
   ExpectInvalid("layers.11.k has 100 tokens, but layers.2.k has 300");
@@ -156,6 +156,22 @@ TEST_F(TraceTest, NamesTheTokenOfABadNumber) {
   ExpectInvalid("layers.10.k holds inf at token 299");
   number = 1e13F;
   ExpectInvalid("layers.10.k holds 1e+13");
+}
+
+TEST_F(TraceTest, ASharingLayerHasOnlyQueriesAndTheSettingsOfAnEarlierOne) {
+  file_.metadata["layers.10.shares_layer"] = "2";
+  ExpectInvalid("layers.10 shares layers.2, and so must have only q");
+  file_.tensors.erase("layers.10.k");
+  file_.tensors.erase("layers.10.v");
+  const Trace trace = file_.Read().value();
+  EXPECT_EQ(trace.layers[1].options.shares_layer, 0);
+  EXPECT_EQ(trace.layers[1].keys.data, trace.layers[0].keys.data);
+  file_.metadata["layers.10.scale"] = "3";
+  ExpectInvalid("may differ from it only in sink_logits");
+  file_.metadata = {{"layers.10.shares_layer", "7"}};
+  ExpectInvalid("must be an earlier layer");
+  file_.metadata = {{"latent", "true"}};
+  ExpectInvalid("layers.2.k with its latent has 8 channels");
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 namespace kvtide::test {
 
 Call Call::Gaussian(const LayerOptions& layer, int64_t tokens, Random& random) {
-  return {Rows::Gaussian(tokens, layer.query_heads, layer.head_dim, random),
+  return {Rows::Gaussian(tokens, layer.query_heads, layer.query_dim(), random),
           Rows::Gaussian(tokens, layer.kv_heads, layer.head_dim, random),
           Rows::Gaussian(tokens, layer.kv_heads, layer.value_dim, random),
           Rows(tokens, layer.query_heads, layer.value_dim)};

@@ -95,21 +95,25 @@ class DeviceJob {
       if (view.position != job.position) AddEntry(w, view);
       if (view.position < job.position) continue;
       dtype_ = HotDType(view.keys.format);
-      const int64_t bytes = view.tokens * view.keys.row_bytes;
-      keys.insert(keys.end(), view.keys.codes, view.keys.codes + bytes);
-      values.insert(values.end(), view.values.codes, view.values.codes + bytes);
+      const auto append = [&](const Page& page, std::vector<std::byte>& rows) {
+        rows.insert(rows.end(), page.codes,
+                    page.codes + view.tokens * page.row_bytes);
+      };
+      append(view.keys, keys);
+      append(view.values, values);
     }
     const auto [data, dtype, tokens, heads, dim, across, down] = job.queries;
-    const auto fresh = [&](const std::vector<std::byte>& rows) {
+    const auto fresh = [&](const std::vector<std::byte>& rows, Role role) {
       return Tokens::Dense(
           copies.In(rows.data(), std::ssize(rows), misalignment), dtype_,
-          job.queries.tokens, 1, job.queries.dim);
+          job.queries.tokens, 1, job.spec->dim(role));
     };
     job_.spec = job.spec;
     job_.queries = Tokens::Dense(Queries(), dtype_, tokens, heads, dim);
-    job_.fresh = {fresh(keys), fresh(values)};
+    job_.fresh = {fresh(keys, Role::kKeys), fresh(values, Role::kValues)};
     job_.output = job.output;
-    job_.output.data = copies.Out(job.output.data, tokens * across * 4);
+    job_.output.data =
+        copies.Out(job.output.data, tokens * job.output.token_stride * 4);
     job_.sink_logits = job.sink_logits;
     job_.position = job.position;
     job_.tables = {&table_, 1};

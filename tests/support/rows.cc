@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "kernels/half.h"
 
@@ -44,24 +45,38 @@ double RelativeError(std::span<const float> actual,
 DenseResult DenseAttention(const LayerOptions& layer, int query_head,
                            std::span<const float> query, int64_t position,
                            const KeptRows& rows,
-                           std::span<const float> key_noises) {
+                           std::span<const Noise> noises) {
   constexpr double kNever = -std::numeric_limits<double>::infinity();
   const double sink =
       layer.sink_logits.empty() ? kNever : layer.sink_logits[query_head];
   std::vector<double> weights(rows.positions.size(), kNever);
   double max = sink;
-  double energy = 0;
-  for (const double q : query) energy += q * q * layer.scale * layer.scale;
+  const int latent_dim = layer.latent ? layer.value_dim : 0;
+  const auto energy = [&](std::span<const float> part) {
+    return std::inner_product(part.begin(), part.end(), part.begin(), 0.0) *
+           layer.scale * layer.scale;
+  };
+  const double key_energy = energy(query.subspan(latent_dim));
+  const double latent_energy = energy(query.first(latent_dim));
   for (size_t i = 0; i < weights.size(); ++i) {
     const int64_t age = position - rows.positions[i];
     if (age < 0 || (layer.sliding_window > 0 && age >= layer.sliding_window))
       continue;
+    if (const int64_t chunk = layer.attention_chunk;
+        chunk > 0 && rows.positions[i] / chunk != position / chunk)
+      continue;
     double logit = 0;
+    for (int c = 0; c < latent_dim; ++c) {
+      logit += double{query[c]} * rows.values[i * latent_dim + c];
+    }
     for (int c = 0; c < layer.head_dim; ++c) {
-      logit += double{query[c]} * rows.keys[i * layer.head_dim + c];
+      logit +=
+          double{query[latent_dim + c]} * rows.keys[i * layer.head_dim + c];
     }
     logit *= layer.scale;
-    if (!key_noises.empty()) logit -= key_noises[i] * energy / 2;
+    if (!noises.empty())
+      logit -=
+          (noises[i].keys * key_energy + noises[i].values * latent_energy) / 2;
     if (layer.soft_cap > 0)
       logit = layer.soft_cap * std::tanh(logit / layer.soft_cap);
     max = std::max(max, weights[i] = logit);

@@ -54,12 +54,18 @@ struct DenseResult {
   std::vector<double> weights;  // For each of the rows.
 };
 
+// As in a WindowView.
+struct Noise {
+  float keys = 0;
+  float values = 0;
+};
+
 // One query head's attention over `rows`, in doubles. `layer` must have its
-// defaults filled in. There is a WindowView::key_noise for each row, or none.
+// defaults filled in. There is a noise for each row, or none.
 DenseResult DenseAttention(const LayerOptions& layer, int query_head,
                            std::span<const float> query, int64_t position,
                            const KeptRows& rows,
-                           std::span<const float> key_noises = {});
+                           std::span<const Noise> noises = {});
 
 }  // namespace kvtide::test
 

@@ -48,25 +48,32 @@ Head::Head(const Scene& scene)
              .kv_heads = 1,
              .head_dim = scene.key_dim,
              .value_dim = scene.value_dim,
-             .scale = 1.5F / std::sqrt(static_cast<float>(scene.key_dim)),
+             .scale = 1.5F / std::sqrt(static_cast<float>(
+                                 scene.key_dim +
+                                 (scene.latent ? scene.value_dim : 0))),
              .soft_cap = scene.soft_cap,
              .sliding_window = scene.sliding_window,
-             .sink_logits = scene.sink_logits},
+             .sink_logits = scene.sink_logits,
+             .attention_chunk = scene.attention_chunk,
+             .latent = scene.latent},
       spec_{.key_dim = scene.key_dim,
             .value_dim = scene.value_dim,
             .scale = layer_.scale,
             .soft_cap = scene.soft_cap,
             .sliding_window = scene.sliding_window,
+            .attention_chunk = scene.attention_chunk,
+            .latent = scene.latent,
             .sink_tokens = 4,
             .rope = &rope_},
-      queries_(
-          Rows::Gaussian(scene.queries, scene.group, scene.key_dim, random_)) {
+      queries_(Rows::Gaussian(scene.queries, scene.group, layer_.query_dim(),
+                              random_)) {
   const auto add_hot = [&](int64_t position, int tokens, Format otherwise) {
     const Format format = scene.hot.value_or(otherwise);
     Add(position, tokens, format, format);
   };
-  for (float& q : queries_.data) {
-    q /= scene.key_size;
+  for (size_t i = 0; i < queries_.data.size(); ++i) {
+    float& q = queries_.data[i];
+    q /= MeetsLatent(i % queries_.dim) ? scene.value_size : scene.key_size;
     if (scene.hot == Format::kF16) q = kernels::FromF16(kernels::ToF16(q));
     if (scene.hot == Format::kBF16) q = kernels::FromBF16(kernels::ToBF16(q));
   }
@@ -136,9 +143,10 @@ Head::Result Head::Expected() const {
             (position_ + t - 4) / 32 - (rows_.positions[row] - 4) / 32;
         if (age >= 8) lookup += weights[row] * weights[row];
       }
-      for (const float q : queries_.Row(t, h)) {
-        result.report.totals.query_energy +=
-            std::pow(q * layer_.scale, 2) / queries_.heads;
+      for (int c = 0; c < queries_.dim; ++c) {
+        kernels::HeadTotals& totals = result.report.totals;
+        (MeetsLatent(c) ? totals.latent_energy : totals.query_energy) +=
+            std::pow(queries_.Row(t, h)[c] * layer_.scale, 2) / queries_.heads;
       }
     }
     result.report.totals.lookup_fourth += std::pow(lookup, 4);
@@ -221,6 +229,9 @@ absl::Status Head::Compare(const Result& result, const Result& expected,
   const auto energy = [](const Result& r) {
     return Floats({&r.report.totals.query_energy, 1});
   };
+  const auto latent_energy = [](const Result& r) {
+    return Floats({&r.report.totals.latent_energy, 1});
+  };
   const auto lookup = [](const Result& r) {
     return std::vector{
         static_cast<float>(std::pow(r.report.totals.lookup_fourth, 0.25))};
@@ -230,9 +241,10 @@ absl::Status Head::Compare(const Result& result, const Result& expected,
   compare("peak", column(&WindowMass::peak), 2 * tolerance);
   compare("far_square", column(&WindowMass::far_square), 2 * tolerance);
   compare("square_by_age", squares, 2 * tolerance);
-  if (scene_.sliding_window == 0) compare("pairs_by_age", pairs, 1e-6);
+  if (spec_.reach() == 0) compare("pairs_by_age", pairs, 1e-6);
   compare("the look-up", lookup, 4 * tolerance);
   compare("query_energy", energy, 1e-5);
+  compare("latent_energy", latent_energy, 1e-5);
   return status;
 }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -43,6 +44,8 @@ struct Scene {
   // multiply the values.
   float key_size = 1;
   float value_size = 1;
+  int attention_chunk = 0;
+  bool latent = false;
 };
 
 struct Tolerances {
@@ -77,6 +80,9 @@ class Head {
 
  private:
   void Add(int64_t position, int tokens, Format keys, Format values);
+  bool MeetsLatent(size_t channel) const {
+    return scene_.latent && std::cmp_less(channel, scene_.value_dim);
+  }
   Result Expected() const;
   absl::Status Compare(const Result& result, const Result& expected,
                        Tolerances tolerances) const;

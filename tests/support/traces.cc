@@ -22,7 +22,7 @@ void TraceFile::AddLayer(int number, int64_t tokens, const LayerOptions& shape,
     tensors.emplace(absl::StrCat("layers.", number, ".", part),
                     Rows::Gaussian(tokens, heads, dim, random));
   };
-  add("q", shape.query_heads, shape.head_dim);
+  add("q", shape.query_heads, shape.query_dim());
   add("k", shape.kv_heads, shape.head_dim);
   add("v", shape.kv_heads,
       shape.value_dim > 0 ? shape.value_dim : shape.head_dim);

@@ -6,7 +6,6 @@
 
 #include "eviction/ladder.h"
 #include "kernels/format.h"
-#include "kernels/formats/tide_layout.h"
 
 namespace kvtide::internal {
 namespace {
@@ -18,16 +17,27 @@ using kernels::Role;
 // An entry in a list that may be half empty, and its sketch's count of owners.
 constexpr int64_t kOverheadBytes = 96;
 
-// A sketch is the keys' codes, the mean value as bf16, and the keys' scales.
+// A sketch is the keys' codes, the mean value as bf16, and the keys' scales. A
+// latent's values enter the logits, so it has their codes in place of the mean,
+// and their scales last.
 struct SketchLayout {
-  explicit SketchLayout(const kernels::AttentionSpec& spec)
-      : mean(kPageTokens * kernels::PaddedDim(spec.key_dim) / 4),
-        scales(mean + 2 * kernels::PaddedDim(spec.value_dim)),
-        bytes(scales + kernels::kTideMeanOffset +
-              kernels::PaddedDim(spec.key_dim)) {}
+  explicit SketchLayout(const kernels::AttentionSpec& spec) {
+    const auto coded = [&](Role role) {
+      return kernels::BytesOf(Format::kTide2, spec.Shape(role, 0, kPageTokens));
+    };
+    const kernels::PageBytes value_bytes =
+        spec.latent
+            ? coded(Role::kValues)
+            : kernels::PageBytes{2 * kernels::PaddedDim(spec.value_dim)};
+    values = coded(Role::kKeys).codes;
+    key_scales = values + value_bytes.codes;
+    value_scales = key_scales + coded(Role::kKeys).scales;
+    bytes = value_scales + value_bytes.scales;
+  }
 
-  int mean;
-  int scales;
+  int values;
+  int key_scales;
+  int value_scales;
   int bytes;
 };
 
@@ -89,15 +99,20 @@ std::vector<WindowId> WindowIndex::List(WindowRange range) const {
 }
 
 kernels::WindowView WindowIndex::View(int layer, const Entry& entry) const {
-  const SketchLayout parts(layout_->layers[layer].spec);
+  const kernels::AttentionSpec& spec = layout_->layers[layer].spec;
+  const SketchLayout parts(spec);
   std::byte* const sketch = entry.sketch.get();
-  return {.keys = {.codes = sketch,
-                   .scales = sketch + parts.scales,
-                   .format = Format::kTide2},
-          .values = {.codes = sketch + parts.mean, .format = Format::kBF16},
-          .position = layout_->geometry.Start(entry.index),
-          .tokens = kPageTokens,
-          .key_noise = entry.key_noise};
+  return {
+      .keys = {.codes = sketch,
+               .scales = sketch + parts.key_scales,
+               .format = Format::kTide2},
+      .values = {.codes = sketch + parts.values,
+                 .scales = spec.latent ? sketch + parts.value_scales : nullptr,
+                 .format = spec.latent ? Format::kTide2 : Format::kBF16},
+      .position = layout_->geometry.Start(entry.index),
+      .tokens = kPageTokens,
+      .key_noise = entry.key_noise,
+      .value_noise = entry.value_noise};
 }
 
 void WindowIndex::Sketch(int layer, const kernels::WindowView& exact,
@@ -109,8 +124,16 @@ void WindowIndex::Sketch(int layer, const kernels::WindowView& exact,
   float values[kernels::kTileFloats];
   backend_->Transcode(std::array<kernels::Transcoding, 2>{
       {{exact.keys, sketch.keys, spec.Shape(Role::kKeys, exact)},
-       {exact.values, FloatRows(values, dim),
+       {exact.values, spec.latent ? sketch.values : FloatRows(values, dim),
         spec.Shape(Role::kValues, exact)}}});
+  kernels::WindowMoments moments;
+  backend_->Measure(spec, {&exact, 1}, {&moments, 1});
+  const auto error = static_cast<float>(eviction::k2Bits.error);
+  entry.key_noise = moments.key_variance * error;
+  if (spec.latent) {
+    entry.value_noise = moments.value_energy * error;
+    return;
+  }
   float mean[kernels::kMaxDim] = {};
   for (int t = 0; t < kPageTokens; ++t) {
     for (int c = 0; c < dim; ++c) mean[c] += values[t * dim + c] / kPageTokens;
@@ -118,10 +141,6 @@ void WindowIndex::Sketch(int layer, const kernels::WindowView& exact,
   const kernels::Transcoding rounding = {FloatRows(mean, dim), sketch.values,
                                          spec.Shape(Role::kValues, 0, 1)};
   backend_->Transcode({&rounding, 1});
-  kernels::WindowMoments moments;
-  backend_->Measure(spec, {&exact, 1}, {&moments, 1});
-  entry.key_noise =
-      moments.key_variance * static_cast<float>(eviction::k2Bits.error);
 }
 
 WindowIndex::Entry& WindowIndex::Add(const WindowId& id,

@@ -16,7 +16,8 @@ namespace kvtide::internal {
 
 // The windows of a sequence that have left its page table for its backing
 // store. Each has a *sketch* in the host's memory, outside the budget: its keys
-// as tide2, and its mean value. A copy of this object shares the sketches.
+// as tide2, and its mean value; or a whole latent as tide2. A copy of this
+// object shares the sketches.
 class WindowIndex {
  public:
   struct Entry {
@@ -27,6 +28,7 @@ class WindowIndex {
 
     int32_t index = 0;
     float key_noise = 0;
+    float value_noise = 0;
     int64_t wanted_until = 0;  // Where its demand will have fallen to nothing.
     std::shared_ptr<std::byte[]> sketch;
   };

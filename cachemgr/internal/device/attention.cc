@@ -79,7 +79,7 @@ void AttendOnDevice(kernels::DeviceAttention& device,
                     .queries = step.queries,
                     .fresh = step.incoming.rows,
                     .output = step.output,
-                    .sink_logits = layout.options.layers[layer].sink_logits,
+                    .sink_logits = step.sink_logits,
                     .position = step.incoming.position,
                     .recall = RecallOf(step, readers)});
     state.mirror.Describe(layer, jobs.back());
@@ -87,6 +87,10 @@ void AttendOnDevice(kernels::DeviceAttention& device,
   }
   if (!edits.empty()) device.Edit(edits);
   device.Attend(jobs);
+  for (const StepPlan& step : steps) {
+    if (!step.stores)
+      step.sequence->device->mirror.Retract(step.incoming.layer);
+  }
 }
 
 }  // namespace kvtide::internal

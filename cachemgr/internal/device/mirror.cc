@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
@@ -196,6 +197,15 @@ void Mirror::Update(int layer, int64_t tokens,
          segments.pop_back()) {
       segments_.GiveBack(reinterpret_cast<std::byte*>(segments.back()));
     }
+  }
+}
+
+void Mirror::Retract(int layer) {
+  Layer& copy = layers_[layer];
+  const int64_t tokens = sequence_.table.layers()[layer].tokens;
+  for (int h = 0; h < std::ssize(copy.tables); ++h) {
+    const int entries = EntriesAt(layer, h, tokens);
+    copy.entries += entries - std::exchange(copy.tables[h].entries, entries);
   }
 }
 

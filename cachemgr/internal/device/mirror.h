@@ -27,6 +27,8 @@ class Mirror {
   // next call. If it is not to grow and has a copy, this needs no memory.
   void Update(int layer, int64_t tokens,
               std::vector<kernels::TableEdit>& edits);
+  // Unlists those windows again, for a layer that has not grown after all.
+  void Retract(int layer);
 
   // Empty until a layer is first updated.
   std::span<const kernels::TableRef> tables(int layer) const {

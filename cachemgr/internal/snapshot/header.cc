@@ -63,7 +63,11 @@ absl::Status ReadField(SnapshotReader& reader, Struct& value) {
 template <typename T>
 absl::Status Read(SnapshotReader& reader, T& value) {
   absl::Status status;
-  if constexpr (std::is_arithmetic_v<T>) {
+  if constexpr (std::is_same_v<T, bool>) {
+    uint8_t byte = 0;
+    reader(byte);
+    value = byte != 0;
+  } else if constexpr (std::is_arithmetic_v<T>) {
     reader(value);
   } else if constexpr (std::is_same_v<T, std::string>) {
     reader.Text(value);

@@ -36,34 +36,47 @@ KVTIDE_DEVICE void PrefetchCodes(const Page& page) {
   if (Lane() == 0) Prefetch(page.scales);
 }
 
-// Calls `use(i, terms)` for each slice of a page of keys, or of a band of
-// values, and gives the page's factor.
-template <int D, typename Operands, Role R, typename Use>
+// With more, the loads that the compiler hoists would not fit the registers.
+inline constexpr int kMostUnrolledSlices = 8;
+
+template <int Slices, typename Body>
+KVTIDE_DEVICE void ForSlices(Body body) {
+  constexpr int kAtOnce = Slices <= kMostUnrolledSlices ? Slices : 2;
+  KVTIDE_NO_UNROLL
+  for (int first = 0; first < Slices; first += kAtOnce) {
+    KVTIDE_UNROLL
+    for (int s = 0; s < kAtOnce; ++s) body(Slices == kAtOnce ? s : first + s);
+  }
+}
+
+// Calls `use(i, terms)` for each slice of a page of role R as keys, or of a
+// band of it as values, and gives the page's factor.
+template <int D, typename Operands, Role R, Role As = R, typename Use>
 KVTIDE_DEVICE float ReadPage(const ShapedPage& of, const Task& task, Use use) {
+  constexpr int kDim = PageDim(R, D);
   constexpr int kSlices =
-      R == Role::kKeys ? D / kSliceChannels : kBandSlices<D>;
-  const int base = R == Role::kKeys ? 0 : FirstSlice<D>(task);
+      As == Role::kKeys ? kDim / kSliceChannels : kBandSlices<D>;
+  const int base = As == Role::kKeys ? 0 : FirstSlice<D>(task);
   float factor = 1;
   if constexpr (Operands::kTerms == 2) {
-    KVTIDE_UNROLL
-    for (int s = 0; s < kSlices; ++s) {
+    ForSlices<kSlices>([&](int s) {
       Slice terms[2];
-      ReadTerms<D>(of, base + s, Shared<GeneralShared<D>>().rooms[Warp()],
-                   terms);
+      ReadTerms<kDim, As>(of, base + s,
+                          Shared<GeneralShared<D>>().rooms[Warp()], terms);
       use(s, terms);
-    }
+    });
   } else {
-    Operands::template WithReader<D, R>(of.page.format, [&](auto type) {
+    Operands::template WithReader<kDim, R, As>(of.page.format, [&](auto type) {
       using Reader = typename decltype(type)::type;
       const Fetched first = Reader::Fetch(of, base);
       const Reader reader(first);
       factor = reader.factor();
-      KVTIDE_UNROLL
-      for (int s = 0; s < kSlices; ++s) {
+      ForSlices<kSlices>([&](int s) {
+        const bool is_fetched = kSlices <= kMostUnrolledSlices && s == 0;
         const Slice terms[1] = {
-            reader.Expand(s == 0 ? first : Reader::Fetch(of, base + s))};
+            reader.Expand(is_fetched ? first : Reader::Fetch(of, base + s))};
         use(s, terms);
-      }
+      });
     });
   }
   return factor;
@@ -73,9 +86,13 @@ template <int D, typename Operands>
 KVTIDE_DEVICE void AttendTile(const Part& part, const Task& task) {
   const Head head(part);
   auto& shared = Shared<DecodeShared<D, Operands::kTerms>>();
-  const int place = Warp() * kTileRows / kWarps;
-  shared.queries.template Load<Operands>(head, task, task.first_row + place,
-                                         place);
+  KVTIDE_NO_UNROLL
+  for (int row = 0; row < kTileRows / kWarps;
+       row += shared.queries.kRowsAtOnce) {
+    const int place = Warp() * kTileRows / kWarps + row;
+    shared.queries.template Load<Operands>(head, task, task.first_row + place,
+                                           place);
+  }
   Walk<D, Operands::kKind> walk(head, task, Warp(), kWarps);
   int slot = walk.Next();
   SyncBlock();
@@ -85,13 +102,22 @@ KVTIDE_DEVICE void AttendTile(const Part& part, const Task& task) {
   while (slot >= 0) {
     const int next = walk.Next();
     if (Operands::kKind == kCodedKind && next >= 0) {
-      PrefetchCodes<D>(walk.WindowAt(next).keys.page);
-      PrefetchCodes<D>(walk.WindowAt(next).values.page);
+      PrefetchCodes<KeyDim(D)>(walk.WindowAt(next).keys.page);
+      PrefetchCodes<ValueDim(D)>(walk.WindowAt(next).values.page);
     }
     const Window window = walk.WindowAt(slot);
-    const float factor = ReadPage<D, Operands, Role::kKeys>(
-        window.keys, task,
-        [&](int s, const auto& keys) { attention.MeetKeys(s, keys); });
+    float factor = ReadPage<D, Operands, Role::kKeys>(
+        window.keys, task, [&](int s, const auto& keys) {
+          attention.MeetKeys((D - KeyDim(D)) / kSliceChannels + s, keys);
+        });
+    if constexpr (IsLatent(D)) {
+      attention.AddProducts(factor, [&] {
+        return ReadPage<D, Operands, Role::kValues, Role::kKeys>(
+            walk.WindowAt(slot).values, task,
+            [&](int s, const auto& latent) { attention.MeetKeys(s, latent); });
+      });
+      factor = 1;
+    }
     attention.Weigh(slot, window.extent, factor);
     // There are too few registers to keep its page until now.
     ReadPage<D, Operands, Role::kValues>(

@@ -18,30 +18,41 @@ namespace kvtide::kernels::cuda {
 
 // These are static, since a test may hold both nvcc's and the emulator's.
 template <int D>
+static KernelCode PromptCode() {
+  if constexpr (IsWide(D)) {
+    return {};
+  } else {
+    // The least that any GPU from sm_80 on gives a thread block.
+    static_assert(sizeof(PromptShared<D>) <= 99 << 10);
+    return {PromptKernel<D>, sizeof(PromptShared<D>), kPromptWarps * kLanes};
+  }
+}
+
+template <int D>
 static KernelCode CodeOf(Kernel kernel) {
-  // The least that any GPU from sm_80 on gives a thread block.
-  static_assert(sizeof(PromptShared<D>) <= 99 << 10);
+  constexpr int kPage = ValueDim(D);
+  static_assert(sizeof(MoveShared<kPage>) <= 99 << 10);
   const KernelCode codes[kKernels] = {
       {DecodeKernel<D>, sizeof(DecodeShared<D, 1>)},
-      {PromptKernel<D>, sizeof(PromptShared<D>), kPromptWarps * kLanes},
+      PromptCode<D>(),
       {GeneralKernel<D>, sizeof(GeneralShared<D>)},
       {PickKernel<0>, sizeof(PickShared)},
       {MergeKernel<D>, 0},
       {TallyKernel<0>, 0},
       {EditKernel<0>, sizeof(EditShared)},
       {CollectKernel<0>, 0},
-      {TranscodeKernel<D>, sizeof(MoveShared<D>)},
-      {MeasureKernel<D>, sizeof(float[D])},
+      {TranscodeKernel<kPage>, sizeof(MoveShared<kPage>)},
+      {MeasureKernel<kPage>, sizeof(float[kPage])},
       {CopyKernel<0>, 0}};
   return codes[static_cast<int>(kernel)];
 }
 
 template <int Index = 0>
 static KernelCode LookUp(Kernel kernel, int dim) {
-  if constexpr (Index + 1 < std::ssize(kHeadDims)) {
-    if (dim != kHeadDims[Index]) return LookUp<Index + 1>(kernel, dim);
+  if constexpr (Index + 1 < std::ssize(kQueryDims)) {
+    if (dim != kQueryDims[Index]) return LookUp<Index + 1>(kernel, dim);
   }
-  return CodeOf<kHeadDims[Index]>(kernel);
+  return CodeOf<kQueryDims[Index]>(kernel);
 }
 
 }  // namespace kvtide::kernels::cuda

@@ -79,19 +79,35 @@ KVTIDE_DEVICE void StoreRow(std::byte* row, DType dtype,
 template <int D>
 KVTIDE_DEVICE void TakeFresh(const Head& head, int token) {
   const Part& part = head.part;
-  float key[D / kLanes];
-  float value[D / kLanes];
-  Inspect<D>(part, 1, part.fresh.keys, token, Block().y, key);
-  Inspect<D>(part, 2, part.fresh.values, token, Block().y, value);
+  float key[KeyDim(D) / kLanes];
+  float value[ValueDim(D) / kLanes];
+  Inspect<KeyDim(D)>(part, 1, part.fresh.keys, token, Block().y, key);
+  Inspect<ValueDim(D)>(part, 2, part.fresh.values, token, Block().y, value);
   const int slot = token < kPageTokens ? head.OpenSlot() : -1;
   if (slot < 0) return;
   const TableEntry& open = EntryAt(head.table, slot);
   const int row = part.position + token - open.position;
   if (row >= open.tokens) return;
   const DType dtype = HotDType(open.key_format);
-  const int offset = row * D * ElementBytes(dtype);
-  StoreRow<D>(open.key_codes + offset, dtype, key);
-  StoreRow<D>(open.value_codes + offset, dtype, value);
+  const int offset = row * ElementBytes(dtype);
+  StoreRow<KeyDim(D)>(open.key_codes + offset * KeyDim(D), dtype, key);
+  StoreRow<ValueDim(D)>(open.value_codes + offset * ValueDim(D), dtype, value);
+}
+
+template <int D>
+KVTIDE_DEVICE void WriteOutput(const Head& head, int row, const SpanSums& all) {
+  const Part& part = head.part;
+  // The kinds with rotated values come last.
+  const int first_rotated = part.first_span[kRotatedValues];
+  float numbers[D / kLanes] = {};
+  AddSpans<D>(head, row, first_rotated, part.spans(), all.reference, numbers);
+  if (first_rotated < part.spans()) UnrotateRows<D>(numbers);
+  AddSpans<D>(head, row, 0, first_rotated, all.reference, numbers);
+  const float per_sum = 1 / all.sum;
+  KVTIDE_UNROLL
+  for (float& number : numbers) number *= per_sum;
+  StoreRow<D>(part.output.Row(head.TokenOf(row), head.QueryHead(row)),
+              part.output.dtype, numbers);
 }
 
 template <int D>
@@ -103,27 +119,21 @@ void MergeKernel(const void* items) {
   const Head head(part);
   const int token = head.TokenOf(row);
   const SpanSums all = SumSpans(head, row);
+  WriteOutput<ValueDim(D)>(head, row, all);
 
-  // The kinds with rotated values come last.
-  const int first_rotated = part.first_span[kRotatedValues];
-  float numbers[D / kLanes] = {};
-  AddSpans<D>(head, row, first_rotated, part.spans(), all.reference, numbers);
-  if (first_rotated < part.spans()) UnrotateRows<D>(numbers);
-  AddSpans<D>(head, row, 0, first_rotated, all.reference, numbers);
-  const float per_sum = 1 / all.sum;
+  float query[D / kLanes];
+  Inspect<D>(part, 0, part.queries, token, head.QueryHead(row), query);
+  float energies[IsLatent(D) ? 2 : 1] = {};
   KVTIDE_UNROLL
-  for (float& number : numbers) number *= per_sum;
-  StoreRow<D>(part.output.Row(token, head.QueryHead(row)), part.output.dtype,
-              numbers);
-
-  Inspect<D>(part, 0, part.queries, token, head.QueryHead(row), numbers);
-  float energy[1] = {};
-  KVTIDE_UNROLL
-  for (const float number : numbers) energy[0] += number * number;
-  WarpSum(energy);
+  for (int i = 0; i < D / kLanes; ++i) {
+    energies[i * kLanes < D - KeyDim(D) ? 1 : 0] += query[i] * query[i];
+  }
+  WarpSum(energies);
   if (Lane() == 0) {
+    const float per_sum = 1 / all.sum;
     head.TotalsOf(row) = {all.reference + Log2(all.sum),
-                          all.lookup * per_sum * per_sum, energy[0]};
+                          all.lookup * per_sum * per_sum, energies[0]};
+    if constexpr (IsLatent(D)) head.TotalsOf(row).latent_energy = energies[1];
   }
   if (row % part.group == 0) TakeFresh<D>(head, token);
 }

@@ -37,16 +37,20 @@ KVTIDE_DEVICE void LoadTile(const ShapedPage& of, Basis basis, Tile<D>& tile) {
                   : 0;
   }
   if (IsTide(of.page.format) == (basis == Basis::kRotated)) return;
-  float rows[kRows * kOwn];
-  KVTIDE_UNROLL
-  for (int i = 0; i < kRows * kOwn; ++i) rows[i] = cell(i);
-  if (basis == Basis::kRotated) {
-    RotateRows<D>(rows);
-  } else {
-    UnrotateRows<D>(rows);
+  constexpr int kAtOnce = (IsWide(D) ? 2 : kRows) * kOwn;  // Fit the registers.
+  KVTIDE_NO_UNROLL
+  for (int start = 0; start < kRows * kOwn; start += kAtOnce) {
+    float rows[kAtOnce];
+    KVTIDE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) rows[i] = cell(start + i);
+    if (basis == Basis::kRotated) {
+      RotateRows<D>(rows);
+    } else {
+      UnrotateRows<D>(rows);
+    }
+    KVTIDE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) cell(start + i) = rows[i];
   }
-  KVTIDE_UNROLL
-  for (int i = 0; i < kRows * kOwn; ++i) cell(i) = rows[i];
 }
 
 template <int D>

@@ -12,7 +12,8 @@
 
 namespace kvtide::kernels::cuda {
 
-// WithReader<R>(format, use) calls `use` with the std::type_identity of one.
+// WithReader<D, R, As>(format, use) calls `use` with the std::type_identity of
+// one that reads a page of role R for the product of role As.
 
 template <DType T>
 struct HotOperands {
@@ -21,10 +22,10 @@ struct HotOperands {
   static constexpr DType kValues = T;
   static constexpr int kTerms = 1;
 
-  template <int D, Role R, typename Use>
+  template <int D, Role R, Role As = R, typename Use>
   static KVTIDE_DEVICE void WithReader(Format /*format*/, Use use) {
     use(std::type_identity<
-        std::conditional_t<R == Role::kKeys, HotKeys, HotValues>>());
+        std::conditional_t<As == Role::kKeys, HotKeys, HotValues>>());
   }
 };
 
@@ -34,19 +35,18 @@ struct CodedOperands {
   static constexpr DType kValues = DType::kBF16;
   static constexpr int kTerms = 1;
 
-  template <int D, Role R, int Bits>
-  using Reader =
-      std::type_identity<std::conditional_t<R == Role::kKeys, TideKeys<D, Bits>,
-                                            TideValues<D, Bits>>>;
+  template <int D, Role R, Role As, int Bits>
+  using Reader = std::type_identity<std::conditional_t<
+      As == Role::kKeys, TideKeys<D, Bits, R>, TideValues<D, Bits>>>;
 
-  template <int D, Role R, typename Use>
+  template <int D, Role R, Role As = R, typename Use>
   static KVTIDE_DEVICE void WithReader(Format format, Use use) {
     if (format == Format::kTide2) {
-      use(Reader<D, R, 2>());
+      use(Reader<D, R, As, 2>());
     } else if (format == Format::kTide4) {
-      use(Reader<D, R, 4>());
+      use(Reader<D, R, As, 4>());
     } else {
-      use(Reader<D, R, 8>());
+      use(Reader<D, R, As, 8>());
     }
   }
 };
@@ -88,10 +88,10 @@ KVTIDE_DEVICE Pack<uint32_t, Terms> MakeTerms(float first, float second) {
 // memory only so that the loop need not be unrolled.
 using SliceTerms = Line[2][4][kLanes];
 
-template <int D>
+template <int D, Role As>
 KVTIDE_DEVICE void ReadTerms(const ShapedPage& of, int slice, SliceTerms& room,
                              Slice (&terms)[2]) {
-  const bool keys = of.role == Role::kKeys;
+  const bool keys = As == Role::kKeys;
   float previous = 0;
   KVTIDE_NO_UNROLL
   for (int i = 0; i < 32; ++i) {

@@ -18,7 +18,7 @@ inline constexpr auto kLog2E = std::numbers::log2e_v<float>;
 // kTileRows of them, in shared memory.
 template <int D, int Terms>
 struct QueryTile {
-  static constexpr int kRowsAtOnce = 4;
+  static constexpr int kRowsAtOnce = IsWide(D) ? 1 : 4;
 
   // By a warp: the rows from `row` on become the tile's from `place` on. Those
   // that the task lacks become zero.
@@ -40,8 +40,7 @@ struct QueryTile {
             LoadNumber(query, queries.dtype, i * kLanes + Lane());
       }
     }
-    if ((task.kind & kRotatedKeys) != 0 && row < task.end_row)
-      RotateRows<D>(numbers);
+    if (row < task.end_row) Rotate(task.kind, numbers);
     KVTIDE_UNROLL
     for (int r = 0; r < kRowsAtOnce; ++r) {
       float stretch = 1;
@@ -64,6 +63,29 @@ struct QueryTile {
                                               0));
       }
     }
+  }
+
+  // Each part turns to the basis of the page that it meets.
+  static KVTIDE_DEVICE void Rotate(int kind,
+                                   float (&rows)[kRowsAtOnce * D / kLanes]) {
+    if constexpr (IsLatent(D)) {
+      if ((kind & kRotatedValues) != 0) RotatePart<0, ValueDim(D)>(rows);
+      if ((kind & kRotatedKeys) != 0) RotatePart<ValueDim(D), KeyDim(D)>(rows);
+    } else if ((kind & kRotatedKeys) != 0) {
+      RotateRows<D>(rows);
+    }
+  }
+
+  template <int First, int Channels>
+  static KVTIDE_DEVICE void RotatePart(float (&row)[D / kLanes]) {
+    float part[Channels / kLanes];
+    KVTIDE_UNROLL
+    for (int i = 0; i < Channels / kLanes; ++i)
+      part[i] = row[First / kLanes + i];
+    RotateRows<Channels>(part);
+    KVTIDE_UNROLL
+    for (int i = 0; i < Channels / kLanes; ++i)
+      row[First / kLanes + i] = part[i];
   }
 
   // By one thread for each row.

@@ -157,28 +157,28 @@ KVTIDE_DEVICE uint32_t SpreadBytes(uint32_t bytes, int half, uint32_t high) {
 }
 
 // Keys become f16, stretched to fit it. Their mean can dwarf the rest, so bf16
-// would be too coarse.
-template <int D, int Bits>
+// would be too coarse. With R as values, it reads a latent, which has no mean.
+template <int D, int Bits, Role R>
 class TideKeys {
  public:
   static KVTIDE_DEVICE Fetched Fetch(const ShapedPage& of, int slice) {
     const int channel = 8 * InQuad();
     const std::byte* codes =
-        of.page.codes +
-        TideSlot(Role::kKeys, Bits, D, 4 * Quad(), channel).byte +
-        TideSlot(Role::kKeys, Bits, D, 0, kSliceChannels).byte * slice;
+        of.page.codes + TideSlot(R, Bits, D, 4 * Quad(), channel).byte +
+        TideSlot(R, Bits, D, 0, kSliceChannels).byte * slice;
     MarkPath<kFetchMark<Role::kKeys, Bits>>();
-    Fetched raw;
+    Fetched raw = {};
     if constexpr (Bits == 8) {
       KVTIDE_UNROLL
       for (int j = 0; j < 4; ++j) raw.Load<2>(2 * j, codes + j * D);
     } else {
       raw.Load<4>(0, codes);
-      raw.Load<4>(4, codes + TideSlot(Role::kKeys, Bits, D, 0, 4).byte);
+      raw.Load<4>(4, codes + TideSlot(R, Bits, D, 0, 4).byte);
     }
+    raw.Load<2>(kScales, of.page.scales + 8 * Quad());
+    if (R == Role::kValues) return raw;
     const std::byte* mean =
         of.page.scales + kTideMeanOffset + kSliceChannels * slice + channel;
-    raw.Load<2>(kScales, of.page.scales + 8 * Quad());
     raw.Load<1>(kMean, mean);
     raw.Load<1>(kMean + 1, mean + 4);
     raw.Load<1>(kMeanScale, of.page.scales + kTideMeanScaleOffset);
@@ -209,7 +209,6 @@ class TideKeys {
   KVTIDE_DEVICE float factor() const { return factor_; }
 
   KVTIDE_DEVICE Slice Expand(const Fetched& raw) const {
-    const int shift = TideSlot(Role::kKeys, Bits, D, 4 * Quad(), 0).shift;
     Slice slice;
     KVTIDE_UNROLL
     for (int p = 0; p < 4; ++p) {
@@ -219,17 +218,25 @@ class TideKeys {
                                 mean_scale_ * static_cast<int8_t>(levels >> 8));
       KVTIDE_UNROLL
       for (int j = 0; j < 4; ++j) {
-        const uint32_t codes =
-            Bits == 8 ? raw.words[2 * j + p / 2]
-                      : DoubledCodes<Bits>(raw.words[p / 2 * 4 + j], shift);
-        slice.lines[j].at[p] =
-            PairFma<DType::kF16>(Centered(codes, p % 2), scales_[j], mean);
+        slice.lines[j].at[p] = PairFma<DType::kF16>(
+            Centered(CodesOf(raw, j, p), p % 2), scales_[j], mean);
       }
     }
     return slice;
   }
 
  private:
+  // A word whose half p % 2 has pair p of line j.
+  static KVTIDE_DEVICE uint32_t CodesOf(const Fetched& raw, int j, int p) {
+    if (Bits == 8) return raw.words[2 * j + p / 2];
+    // A word of keys is four channels of a token. One of values is the reverse.
+    const uint32_t word =
+        R == Role::kKeys ? raw.words[p / 2 * 4 + j]
+                         : PickBytes(raw.words[2 * p], raw.words[2 * p + 1],
+                                     0x4040 + 0x1111 * j);
+    return DoubledCodes<Bits>(word, TideSlot(R, Bits, D, 4 * Quad(), 0).shift);
+  }
+
   // Exact. Narrow codes come doubled: with 0x60 above it, a byte b reads as
   // 512 + b / 2.
   static KVTIDE_DEVICE uint32_t Centered(uint32_t codes, int half) {

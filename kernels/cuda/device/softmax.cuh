@@ -118,6 +118,23 @@ class WarpAttention {
     }
   }
 
+  // Scales the products so far by `factor`. Then adds those that `meet` makes
+  // with another page, scaled by the factor that it gives.
+  template <typename Meet>
+  KVTIDE_DEVICE void AddProducts(float factor, Meet meet) {
+    float before[8 * kRows];
+    KVTIDE_UNROLL
+    for (int i = 0; i < 8 * kRows; ++i) {
+      before[i] = Product(i / 8, i % 8) * factor;
+      Product(i / 8, i % 8) = 0;
+    }
+    factor = meet();
+    KVTIDE_UNROLL
+    for (int i = 0; i < 8 * kRows; ++i) {
+      Product(i / 8, i % 8) = Product(i / 8, i % 8) * factor + before[i];
+    }
+  }
+
   // Turns the products into weights, and records their sums.
   KVTIDE_DEVICE void Weigh(int slot, Extent window, float key_factor) {
     MarkPath<kWeighMark>();
@@ -222,13 +239,13 @@ class WarpAttention {
   KVTIDE_DEVICE void Settle(Extent window, float (&factors)[kRows]) {
     const Part& part = head_.part;
     const float cap = part.spec.soft_cap * kLog2E;
-    const auto reach = static_cast<uint32_t>(
-        part.spec.sliding_window == 0 ? INT32_MAX : part.spec.sliding_window);
     float tops[kRows];
     KVTIDE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const int behind = part.position + head_.TokenOf(Row(r)) -
-                         (window.position + 8 * InQuad());
+      const int position = part.position + head_.TokenOf(Row(r));
+      const auto reach = static_cast<uint32_t>(
+          position + 1 - part.spec.FirstVisible(position));
+      const int behind = position - (window.position + 8 * InQuad());
       KVTIDE_UNROLL
       for (int i = 0; i < 8; ++i) {
         float logit = RoundedProduct(Product(r, i), factors[r]);

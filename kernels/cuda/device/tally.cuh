@@ -104,21 +104,23 @@ KVTIDE_DEVICE void TallyWindow(const Head& head, int slot) {
 // By a warp.
 KVTIDE_DEVICE void TallyTokens(const Head& head) {
   const Part& part = head.part;
-  float sums[2] = {};
+  float sums[3] = {};
   for (int token = Lane(); token < part.tokens; token += kLanes) {
     float lookup = 0;
     for (int row = token * part.group; row < (token + 1) * part.group; ++row) {
       const RowSums own = head.TotalsOf(row);
       lookup += own.lookup;
       sums[0] += own.energy;
+      sums[2] += own.latent_energy;
     }
     sums[1] += (lookup * lookup) * (lookup * lookup);
   }
   WarpSum(sums);
   if (Lane() != 0) return;
   HeadTotals& totals = At(head.table.root).totals;
-  totals.query_energy += static_cast<double>(sums[0]) * part.spec.scale *
-                         part.spec.scale / part.group;
+  const double factor = double{part.spec.scale} * part.spec.scale / part.group;
+  totals.query_energy += sums[0] * factor;
+  totals.latent_energy += sums[2] * factor;
   totals.lookup_fourth += sums[1];
 }
 

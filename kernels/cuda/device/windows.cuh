@@ -64,13 +64,13 @@ class Head {
   // The part's tokens that can see any of those.
   KVTIDE_DEVICE Extent Seers(const Extent& window) const {
     const int start = window.position - part.first_position();
-    const int64_t reach = part.spec.sliding_window;
-    const int64_t end = start + window.tokens - 1 + reach;
     const int first = Max(0, start);
     if (window.tokens <= 0) return {first, 0};
-    return {first, (reach == 0 || end > part.tokens ? part.tokens
-                                                    : static_cast<int>(end)) -
-                       first};
+    const int64_t end =
+        part.spec.SeenUntil(window.position + window.tokens - 1) -
+        part.first_position();
+    return {first,
+            (end > part.tokens ? part.tokens : static_cast<int>(end)) - first};
   }
 
   // The head's place in an array of scratch that has `count` for each.
@@ -156,10 +156,11 @@ struct Task {
 
 // The values' slices in a band, and the first of them in a task's.
 template <int D>
-inline constexpr int kBandSlices = D / Bands(D) / kSliceChannels;
+inline constexpr int kBandSlices = ValueDim(D) /
+                                   Bands(ValueDim(D)) / kSliceChannels;
 template <int D>
 KVTIDE_DEVICE int FirstSlice(const Task& task) {
-  return Bands(D) == 1 ? 0 : task.band * kBandSlices<D>;
+  return Bands(ValueDim(D)) == 1 ? 0 : task.band * kBandSlices<D>;
 }
 
 // By a warp. Once the picks are made, only the spans that they lie in change.
@@ -234,16 +235,19 @@ class Walk {
             {values, Role::kValues, tokens, position}};
   }
 
+  template <Role R>
   static KVTIDE_DEVICE Page PageAt(const std::byte* codes, std::byte* scales,
                                    Format format) {
     return {const_cast<std::byte*>(codes), scales,
-            D * ElementBytes(HotDType(format)), format};
+            PageDim(R, D) * ElementBytes(HotDType(format)), format};
   }
 
   KVTIDE_DEVICE Window Stored(Extent extent, const TableEntry& entry) const {
-    return Make(
-        extent, PageAt(entry.key_codes, entry.key_scales, entry.key_format),
-        PageAt(entry.value_codes, entry.value_scales, entry.value_format));
+    return Make(extent,
+                PageAt<Role::kKeys>(entry.key_codes, entry.key_scales,
+                                    entry.key_format),
+                PageAt<Role::kValues>(entry.value_codes, entry.value_scales,
+                                      entry.value_format));
   }
 
   KVTIDE_DEVICE Window Coded(int slot) const {
@@ -259,10 +263,11 @@ class Walk {
                   CallerPage(part.fresh.values, token, Block().y));
     }
     if (const std::byte* exact = head_.Recalled(task_.block, slot)) {
-      const Page keys = PageAt(exact, nullptr, part.exact_format);
+      const Page keys = PageAt<Role::kKeys>(exact, nullptr, part.exact_format);
       return Make(extent, keys,
-                  PageAt(exact + part.spec.window_tokens * keys.row_bytes,
-                         nullptr, keys.format));
+                  PageAt<Role::kValues>(
+                      exact + part.spec.window_tokens * keys.row_bytes, nullptr,
+                      keys.format));
     }
     return Stored(extent, EntryAt(head_.table, slot));
   }
