@@ -172,6 +172,8 @@ bool Supports(ggml::Device* /*device*/, const Tensor* op) {
   if (Served(op) == nullptr && std::ranges::none_of(op->src, Served)) {
     return false;
   }
+  if (Is(*op, "SET_ROWS")) Served(op)->reader = nullptr;
+  if (Is(*op, "PERMUTE")) Served(op)->NoteReader(*op);
   if (IsView(*op) || Is(*op, "SET_ROWS")) return true;
   if (Is(*op, "MUL_MAT") || Is(*op, "CONT")) {
     Stop("it serves only flash attention; pass -fa on");

@@ -98,19 +98,21 @@ absl::Status SlotWriter::WriteRows(const Piece& piece,
   std::vector<int64_t> positions(tokens_);
   std::vector<float> keys(tokens_ * layer.head_dim);
   std::vector<float> values(tokens_ * layer.value_dim);
-  const std::vector<float>& rows = piece.role == Role::kKeys ? keys : values;
-  const int64_t dim = std::ssize(rows) / tokens_;
-  std::vector<uint16_t> row(dim);  // `to` need not be aligned.
   for (int head = 0; head < layer.kv_heads; ++head) {
     int64_t count = tokens_;
     KVTIDE_RETURN_IF_ERROR(Called(
         kvtide_cache_read(cache_->get(), piece.layer, head, &count,
                           positions.data(), keys.data(), values.data())));
     if (count < tokens_) return absl::DataLossError("it has deleted tokens");
-    for (int64_t t = 0; t < tokens_; ++t) {
-      ggml::ggml_fp32_to_fp16_row(&rows[t * dim], row.data(), dim);
-      std::memcpy(&to[(t * layer.kv_heads + head) * dim * 2], row.data(),
-                  dim * 2);
+    for (const Role role : {Role::kKeys, Role::kValues}) {
+      const auto [tensor, heads, width, first, dim] = PlaceOf(layer, role);
+      const std::vector<float>& rows = role == Role::kKeys ? keys : values;
+      std::vector<uint16_t> row(dim);  // `to` need not be aligned.
+      for (int64_t t = 0; tensor == piece.role && t < tokens_; ++t) {
+        ggml::ggml_fp32_to_fp16_row(&rows[t * dim], row.data(), dim);
+        std::memcpy(&to[((t * heads + head) * width + first) * 2], row.data(),
+                    dim * 2);
+      }
     }
   }
   return absl::OkStatus();
@@ -173,19 +175,21 @@ absl::StatusOr<Owned<kvtide_cache>> SlotReader::FromRows(
   for (int64_t first = 0; first < tokens_; first += kRestoredAtOnce) {
     for (size_t l = 0; l < layers.size(); ++l) {
       const kvtide_layer& layer = layers[l];
-      const auto rows = [&](Role role, int dim) {
-        const size_t offset = offsets_[static_cast<int>(role)][l];
-        return kvtide_array{&bytes_[offset + first * layer.kv_heads * dim * 2],
-                            KVTIDE_F16};
+      const auto rows = [&](Role role) {
+        const RowPlace place = PlaceOf(layer, role);
+        const size_t offset = offsets_[static_cast<int>(place.tensor)][l];
+        return place.In(&bytes_[offset + first * place.heads * place.width * 2],
+                        KVTIDE_F16);
       };
       kvtide_request request = KVTIDE_REQUEST_INIT;
       request.cache = cache.get();
       request.tokens = std::min(kRestoredAtOnce, tokens_ - first);
-      zeros.resize(request.tokens * layer.query_heads * layer.head_dim);
+      zeros.resize(request.tokens * layer.query_heads *
+                   PlaceOf(layer, Role::kKeys).width);
       output.resize(request.tokens * layer.query_heads * layer.value_dim);
       request.queries.data = zeros.data();
-      request.keys = rows(Role::kKeys, layer.head_dim);
-      request.values = rows(Role::kValues, layer.value_dim);
+      request.keys = rows(Role::kKeys);
+      request.values = rows(Role::kValues);
       request.output.data = output.data();
       KVTIDE_RETURN_IF_ERROR(
           Called(kvtide_attend(slots.pool(), l, &request, 1, nullptr)));

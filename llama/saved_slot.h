@@ -14,11 +14,10 @@
 
 #include "absl/status/statusor.h"
 #include "c/kvtide.h"
+#include "llama/rows.h"
 #include "llama/slots.h"
 
 namespace kvtide::llama {
-
-enum class Role : uint8_t { kKeys, kValues };
 
 // One tensor's part of a saved slot.
 struct Piece {

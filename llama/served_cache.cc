@@ -52,6 +52,12 @@ bool ShowsJustTheFirst(std::span<const uint16_t> mask, size_t visible) {
   return stray == 0;
 }
 
+[[noreturn]] void StopForSharedKeys() {
+  Stop(
+      "layers that share their keys are not served; run this model without "
+      "kvtide");
+}
+
 [[noreturn]] void StopForSharedCells() {
   Stop(
       "the cache's cells are not one sequence in order, as happens with "
@@ -69,6 +75,13 @@ std::optional<KvTensor> KvTensor::Named(const ggml::Tensor& tensor) {
   return KvTensor{&tensor, keys ? Role::kKeys : Role::kValues, number};
 }
 
+void KvTensor::NoteReader(const ggml::Tensor& view) {
+  // A latent is a second, narrower view of the keys.
+  if (view.ne[0] * view.ne[2] != tensor->ne[0]) return;
+  if (reader != nullptr && reader != &view) StopForSharedKeys();
+  reader = &view;
+}
+
 KvTensor& ServedCache::Add(const KvTensor& tensor) {
   if (tensor.tensor->type != ggml::kF16) {
     Stop("the cache type is ", ggml_type_name(tensor.tensor->type),
@@ -82,8 +95,13 @@ KvTensor& ServedCache::Add(const KvTensor& tensor) {
 
 void ServedCache::Learn(KvTensor& keys, const KvTensor& values,
                         const ggml::Tensor& attention) {
-  if (values.role != Role::kValues || values.number != keys.number) {
-    Stop("latent attention is not served; run this model without kvtide");
+  const bool latent = &values == &keys;
+  if (latent ? attention.src[kValues]->view_offs != 0 ||
+                   attention.src[kValues]->ne[0] >= attention.src[kKeys]->ne[0]
+             : values.role != Role::kValues || values.number != keys.number) {
+    Stop(
+        "its values are neither its own layer's nor a latent with a rotary "
+        "part; run this model without kvtide");
   }
   if (std::bit_cast<float>(attention.op_params[1]) != 0) {
     Stop("ALiBi is not served; run this model without kvtide");
@@ -91,8 +109,9 @@ void ServedCache::Learn(KvTensor& keys, const KvTensor& values,
   kvtide_layer shape = KVTIDE_LAYER_INIT;
   shape.query_heads = attention.src[kQueries]->ne[2];
   shape.kv_heads = attention.src[kKeys]->ne[2];
-  shape.head_dim = attention.src[kKeys]->ne[0];
   shape.value_dim = attention.src[kValues]->ne[0];
+  shape.head_dim = attention.src[kKeys]->ne[0] - (latent ? shape.value_dim : 0);
+  shape.latent = latent ? 1 : 0;
   shape.scale = std::bit_cast<float>(attention.op_params[0]);
   shape.soft_cap = std::bit_cast<float>(attention.op_params[2]);
   if (const ggml::Tensor* sinks = attention.src[kSinks]) {
@@ -193,12 +212,10 @@ void ServedCache::CheckMask(const ggml::Tensor* mask, int64_t tokens) {
 }
 
 absl::Status ServedCache::Attend(const KvTensor& keys, const ggml::Tensor& op) {
-  for (Fresh& fresh : fresh_) {
-    if (std::exchange(fresh.layer, -1) != keys.layer || keys.layer < 0) {
-      Stop(
-          "layers that share their keys are not served; run this model "
-          "without kvtide");
-    }
+  if (keys.layer < 0) StopForSharedKeys();
+  const kvtide_layer& layer = slots_->model().layers[keys.layer];
+  for (Fresh& fresh : std::span(fresh_, layer.latent != 0 ? 1 : 2)) {
+    if (std::exchange(fresh.layer, -1) != keys.layer) StopForSharedKeys();
   }
   const ggml::Tensor& queries = *op.src[kQueries];
   const int64_t tokens = queries.ne[1];
@@ -211,9 +228,10 @@ absl::Status ServedCache::Attend(const KvTensor& keys, const ggml::Tensor& op) {
   std::vector<kvtide_request> requests(step_.size(), KVTIDE_REQUEST_INIT);
   for (size_t s = 0; s < step_.size(); ++s) {
     const auto share_of = [&](Role role) {
-      const Fresh& fresh = fresh_[static_cast<int>(role)];
-      return kvtide_array{&fresh.rows[fresh.rows.size() / step_.size() * s],
-                          DTypeOf(fresh.type)};
+      const RowPlace place = PlaceOf(layer, role);
+      const Fresh& fresh = fresh_[static_cast<int>(place.tensor)];
+      return place.In(&fresh.rows[fresh.rows.size() / step_.size() * s],
+                      DTypeOf(fresh.type));
     };
     kvtide_request& request = requests[s];
     request.cache = step_[s].cache;

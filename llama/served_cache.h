@@ -25,6 +25,10 @@ struct KvTensor {
   // By its name, such as cache_k_l7. Null for any other tensor.
   static std::optional<KvTensor> Named(const ggml::Tensor& tensor);
 
+  // Stops the program if two layers read it. ggml would give the second to the
+  // CPU without asking, but it does ask about each view, in the graph's order.
+  void NoteReader(const ggml::Tensor& view);
+
   const ggml::Tensor* tensor;
   Role role;
   int number;  // Of its layer, in the model.
@@ -32,6 +36,7 @@ struct KvTensor {
   int layer = -1;  // Among those that are served.
   // For keys, once some graph attends them.
   std::optional<kvtide_layer> shape;
+  const ggml::Tensor* reader = nullptr;  // Its view, since it was last written.
 };
 
 // Stands in for one of llama.cpp's KV caches: it takes the operations on its

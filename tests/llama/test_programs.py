@@ -12,7 +12,7 @@ from kvtide._cli.llama import PLUGIN
 from kvtide._profile import HeadWeights, LayerProfile, Profile
 from manual import ROOT, blocks
 from programs import AMPLE, TIGHT, attended, run
-from tiny_gguf import FAMILIES, HEAD_DIM, KV_HEADS, text
+from tiny_gguf import FAMILIES, HEAD_DIM, KV_HEADS, text, write
 
 
 def complete(completion, model, *flags, **options):
@@ -41,6 +41,20 @@ def test_only_the_full_layers_of_sliding_and_hybrid_models_are_served(completion
     full = FAMILIES[family][1]
     assert f"serving {len(full)} layers ({' '.join(map(str, full))})" in ours.stderr
     assert "slot 0 holds 941 tokens" in ours.stderr
+
+
+@pytest.mark.parametrize("family", ["deepseek2", "gemma4"])
+def test_latents_and_wide_heads_hold_a_tight_budget(completion, tiny, family):
+    said = complete(completion, tiny(family), "-c", 1024, kvtide=["--budget=40%"]).stderr
+    held, dense = map(float, re.search(r"tokens in (\S+) MiB, .* take (\S+) MiB", said).groups())
+    numbers = {"deepseek2": 3 * (128 + 32), "gemma4": 2 * KV_HEADS * 1024}[family]
+    assert dense == pytest.approx(941 * 2 * numbers / 2**20, abs=0.01)
+    assert held <= 0.4 * 1024 * 2 * numbers / 2**20 + 0.005
+
+
+def test_layers_that_share_keys_stop_the_program(completion, tmp_path):
+    model = write(tmp_path / "model", "gemma4", shared_layers=2)
+    assert "share their keys" in complete(completion, model, kvtide=[AMPLE], status=2).stderr
 
 
 def test_llama_cli_chats(build, tiny):

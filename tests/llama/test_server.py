@@ -90,17 +90,22 @@ def resume(server, number=0):
 
 
 @pytest.mark.parametrize(
-    ("saver", "restorer"),
+    ("family", "saver", "restorer"),
     [
-        ([TIGHT], [TIGHT]),
-        ([AMPLE], [AMPLE]),
-        (None, [AMPLE]),
-        ([AMPLE], None),
+        ("llama", [TIGHT], [TIGHT]),
+        ("llama", [AMPLE], [AMPLE]),
+        ("llama", None, [AMPLE]),
+        ("llama", [AMPLE], None),
+        ("deepseek2", [TIGHT], [TIGHT]),
+        ("deepseek2", None, [AMPLE]),
+        ("deepseek2", [AMPLE], None),
     ],
 )
-def test_a_saved_slot_goes_on_alike_in_another_process(build, tiny, tmp_path, saver, restorer):
-    expected = save(build, tiny(), tmp_path, saver)
-    with Server(build, tiny(), *slots_in(tmp_path), kvtide=restorer) as server:
+def test_a_saved_slot_goes_on_alike_in_another_process(
+    build, tiny, tmp_path, family, saver, restorer
+):
+    expected = save(build, tiny(family), tmp_path, saver)
+    with Server(build, tiny(family), *slots_in(tmp_path), kvtide=restorer) as server:
         assert resume(server) == expected
 
 

@@ -17,7 +17,13 @@ FAMILIES = {
     "gemma3": (12, [5, 11]),
     "gpt-oss": (4, [1, 3]),
     "lfm2": (4, [1, 3]),
+    "deepseek2": (3, [0, 1, 2]),
+    "gemma4": (4, [1, 3]),
+    "llama4": (4, [3]),
+    "falcon-h1": (2, [0, 1]),
 }
+_LATENT, _ROTARY, _WIDE_HEAD, _STATE = 128, 32, 512, 16
+_CONVOLVED = WIDTH + 2 * _STATE
 
 
 def _shapes(family, attends):
@@ -39,6 +45,65 @@ def _shapes(family, attends):
     return shapes | {"ffn_norm": [WIDTH]}
 
 
+def _own_shapes(family, is_full):
+    """What a family has in place of the usual tensors of a layer, or beside them."""
+    if family == "deepseek2":
+        return dict.fromkeys(["attn_k", "attn_v"]) | {
+            "attn_q": None,
+            "attn_q_a": [WIDTH, WIDTH],
+            "attn_q_a_norm": [WIDTH],
+            "attn_q_b": [HEADS * HEAD_DIM, WIDTH],
+            "attn_kv_a_mqa": [_LATENT + _ROTARY, WIDTH],
+            "attn_kv_a_norm": [_LATENT],
+            "attn_k_b": [HEADS, _LATENT, HEAD_DIM - _ROTARY],
+            "attn_v_b": [HEADS, HEAD_DIM, _LATENT],
+        }
+    if family == "gemma4":
+        dim = _WIDE_HEAD if is_full else HEAD_DIM
+        shapes = {f"attn_{name}": [KV_HEADS * dim, WIDTH] for name in "kv"}
+        shapes |= {"attn_q": [HEADS * dim, WIDTH], "attn_output": [WIDTH, HEADS * dim]}
+        shapes |= {"attn_q_norm": [dim], "attn_k_norm": [dim]}
+        return shapes | {"post_attention_norm": [WIDTH], "post_ffw_norm": [WIDTH]}
+    if family == "falcon-h1":
+        shapes = {"ssm_in": [WIDTH + _CONVOLVED + HEADS, WIDTH], "ssm_conv1d": [_CONVOLVED, 4]}
+        return shapes | {"ssm_out": [WIDTH, WIDTH], "ffn_norm": None}
+    return {}
+
+
+def _describe_own(writer, family, shared_layers):
+    layers, full = FAMILIES[family]
+    if family == "deepseek2":
+        writer.add_q_lora_rank(WIDTH)
+        writer.add_kv_lora_rank(_LATENT)
+        writer.add_key_length_mla(HEAD_DIM)
+        writer.add_value_length_mla(HEAD_DIM)
+        writer.add_rope_dimension_count(_ROTARY)
+        writer.add_leading_dense_block_count(layers)
+        writer.add_expert_shared_count(0)
+    if family == "gemma4":
+        writer.add_sliding_window_pattern([layer not in full for layer in range(layers)])
+        writer.add_shared_kv_layers(shared_layers)
+        writer.add_embedding_length_per_layer_input(0)
+        writer.add_rope_dimension_count_swa(HEAD_DIM)
+        writer.add_key_length_swa(HEAD_DIM)
+        writer.add_value_length_swa(HEAD_DIM)
+        writer.add_tensor("rope_freqs.weight", np.ones(_WIDE_HEAD // 2, np.float32))
+    if family == "llama4":
+        writer.add_interleave_moe_layer_step(0)
+    if family == "falcon-h1":
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(WIDTH)
+        writer.add_ssm_state_size(_STATE)
+        writer.add_ssm_time_step_rank(HEADS)
+        writer.add_ssm_group_count(1)
+        for layer in range(layers):
+            writer.add_tensor(f"blk.{layer}.ssm_conv1d.bias", np.zeros(_CONVOLVED, np.float32))
+            writer.add_tensor(f"blk.{layer}.ssm_dt.bias", np.full(HEADS, -3, np.float32))
+            writer.add_tensor(f"blk.{layer}.ssm_a", np.full((HEADS, 1), -1, np.float32))
+            writer.add_tensor(f"blk.{layer}.ssm_d", np.ones((HEADS, 1), np.float32))
+            writer.add_tensor(f"blk.{layer}.ffn_norm", np.ones(WIDTH, np.float32))
+
+
 def _describe(writer, family):
     layers, full = FAMILIES[family]
     writer.add_context_length(8192)
@@ -46,17 +111,18 @@ def _describe(writer, family):
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
     writer.add_head_count(HEADS)
-    writer.add_head_count_kv(
-        [KV_HEADS * (layer in full) for layer in range(layers)] if family == "lfm2" else KV_HEADS
-    )
-    writer.add_key_length(HEAD_DIM)
-    writer.add_value_length(HEAD_DIM)
+    kv_heads = {"lfm2": [KV_HEADS * (layer in full) for layer in range(layers)], "deepseek2": 1}
+    writer.add_head_count_kv(kv_heads.get(family, KV_HEADS))
+    dims = {"deepseek2": (_LATENT + _ROTARY, _LATENT), "gemma4": (_WIDE_HEAD, _WIDE_HEAD)}
+    keys, values = dims.get(family, (HEAD_DIM, HEAD_DIM))
+    writer.add_key_length(keys)
+    writer.add_value_length(values)
     writer.add_layer_norm_rms_eps(1e-5)
     if family == "lfm2":
         writer.add_shortconv_l_cache(3)
-    if family in ("gemma3", "gpt-oss"):
+    if family in ("gemma3", "gemma4", "gpt-oss"):
         writer.add_sliding_window(48)
-    if family == "gpt-oss":
+    if family in ("gpt-oss", "llama4", "deepseek2"):
         writer.add_expert_count(2)
         writer.add_expert_used_count(2)
         writer.add_expert_feed_forward_length(WIDTH)
@@ -71,7 +137,7 @@ def _describe(writer, family):
     )
 
 
-def write(path, family):
+def write(path, family, shared_layers=0):
     random = np.random.RandomState(0)
 
     def numbers(*shape):
@@ -79,6 +145,7 @@ def write(path, family):
 
     writer = gguf.GGUFWriter(path, family)
     _describe(writer, family)
+    _describe_own(writer, family, shared_layers)
     output = 3 * numbers(LETTERS.stop, WIDTH)
     output[: LETTERS.start] = 0
     writer.add_tensor("output.weight", output)
@@ -87,8 +154,13 @@ def write(path, family):
     writer.add_tensor(f"{last_norm}.weight", np.ones(WIDTH, np.float32))
     layers, full = FAMILIES[family]
     for layer in range(layers):
-        for name, shape in _shapes(family, family != "lfm2" or layer in full).items():
+        shapes = _shapes(family, family != "lfm2" or layer in full)
+        for name, shape in (shapes | _own_shapes(family, layer in full)).items():
+            if shape is None:
+                continue
             weights = np.ones(shape, np.float32) if name.endswith("norm") else numbers(*shape)
+            if family == "gemma4" and name == "attn_q_norm":
+                weights /= np.sqrt(shape[0])  # Its logits have no other scale.
             writer.add_tensor(f"blk.{layer}.{name}.weight", weights)
             if family == "gpt-oss" and len(shape) > 1:
                 writer.add_tensor(f"blk.{layer}.{name}.bias", numbers(*shape[:-1]))
