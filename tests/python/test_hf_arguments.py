@@ -33,6 +33,7 @@ def model():
     [
         ({"output_attentions": True}, "output_attentions"),
         ({"use_cache": False}, "use_cache=False"),
+        ({"encoder_hidden_states": torch.ones(1, 3, 64)}, "cross-attention"),
         ({"is_causal": False}, "is_causal"),
         ({"position_ids": torch.tensor([[10, 11, 0, 1]])}, "packed sequences"),
         ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q"),

@@ -86,7 +86,12 @@ def test_qevict_undoes_the_models_own_rope(family):
         ("deepseek_v32", FAMILIES["deepseek_v3"] | {"index_n_heads": 2}, "sparse indexer"),
         ("diffllama", {}, "changes its values after caching"),
         ("doge", {}, "own attention mask"),
-        ("moshi", {"sliding_window": 24, "ffn_dim": 64}, "drops tokens that its mask would"),
+        # In transformers 5.17 it has no causal mask at all.
+        (
+            "moshi",
+            {"sliding_window": 24, "ffn_dim": 64},
+            "drops tokens that its mask|own attention",
+        ),
         ("recurrent_gemma", {"num_hidden_layers": 3}, "recurrent state in its modules"),
         ("minimax", {"num_local_experts": 2}, "a cache of its own kind"),
         ("bloom", {}, "ALiBi biases, and its attention function cannot be replaced"),

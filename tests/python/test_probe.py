@@ -84,7 +84,14 @@ def test_it_runs_once_and_is_the_profile_that_the_command_writes(
 
 
 @pytest.mark.parametrize(
-    "options", [{"probe": False}, {"budget": "2MiB"}, {"policy": "recent"}, {"policy": "fixed"}]
+    "options",
+    [
+        {"probe": False},
+        {"budget": "2MiB"},
+        {"budget": "lossless"},
+        {"policy": "recent"},
+        {"policy": "fixed"},
+    ],
 )
 def test_it_does_not_run_when_told_not_to_or_when_it_cannot_matter(model, kept, options):
     TideCache(model, **{"budget": "64KiB"} | options)

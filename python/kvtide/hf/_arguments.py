@@ -9,6 +9,7 @@ _PACKED = "describes packed sequences, and a cache holds one in each row; use a 
 _REFUSED = {
     "output_attentions": "asks for attention weights, which kvtide never forms",
     "return_shared_kv_states": "asks for whole keys and values, which kvtide does not hold",
+    "encoder_hidden_states": "asks for cross-attention, and kvtide attends only causally",
     **dict.fromkeys(
         ["cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"], _PACKED
     ),

@@ -13,6 +13,7 @@ from kvtide._cache import Cache
 from kvtide._options import POOL_OPTIONS, Options, check_names
 from kvtide._reports import Stats
 from kvtide.hf._batch import AnyCache, Batch
+from kvtide.hf._mask import UnservableError
 from kvtide.hf._note import Note
 from kvtide.hf._probed import with_probe
 from kvtide.hf._routed import RoutedCache
@@ -184,7 +185,7 @@ class TideCache(RoutedCache):
         self._check_whole()
         self._batch.undo_half_step()
         twin = object.__new__(type(self))
-        twin.__dict__ = copy.deepcopy(vars(self), memo)
+        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
         return twin
 
     def __reduce__(self) -> NoReturn:
@@ -194,8 +195,11 @@ class TideCache(RoutedCache):
     def _passing(self, rows: int) -> Iterator[None]:
         if not self._batch.columns:
             self._traits = self._traits_now()
-        with super()._passing(rows):
-            yield
+        try:
+            with super()._passing(rows):
+                yield
+        except UnservableError as error:
+            raise ValueError(f"kvtide cannot serve the model in this pass: {error}") from error
 
     def _forget(self) -> None:
         """Unlike `reset`, it keeps the rows and their pins."""

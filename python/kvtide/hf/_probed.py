@@ -19,7 +19,6 @@ from kvtide.hf._runner import Runner
 from kvtide.hf._shapes import identity
 
 _EDITION = 1  # Of the probe. What another has found is not used.
-_OVERHEAD = 1.05  # Of a cache that is all hot, over its keys and values.
 _LONGEST = 2**24  # The context of a model that states none.
 _found: dict[Path, Profile | None] = {}
 
@@ -83,10 +82,7 @@ def _can_bind(model: Any, layout: Layout, budget: str | int, settings: Mapping[s
     options = {name: value for name, value in settings.items() if name not in elsewhere}
     stats = Cache(layout.shapes, budget=budget, threads=1, **options).stats()
     tokens = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    shapes = layout.owners().values()
-    numbers = sum(s.kv_heads * (s.head_dim + (s.value_dim or s.head_dim)) for s in shapes)
-    number_bytes = 4 if "32" in str(settings["hot_dtype"]) else 2
-    return stats.budget_bytes < _OVERHEAD * number_bytes * numbers * (tokens or _LONGEST)
+    return stats.lossless_tokens < (tokens or _LONGEST)
 
 
 def with_probe(
