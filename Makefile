@@ -25,7 +25,7 @@ ASK ?= examples/handbook.txt --ask all --passages 1
 PEERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide
 peer = PYTHON=$(BIN)/python JOBS=$(JOBS) scripts/peer $(1) $(PEERS)/$(1) $(2)
 LLAMA_PROGRAMS := llama-bench llama-cli llama-completion llama-embedding llama-perplexity llama-server
-DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done peer-sources chromium conda-llama
+DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done peer-sources chromium conda-llama conda-valkey
 # The manager's tests that run under ThreadSanitizer. It is slow, so test-long has the other policies.
 RACES := Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed*:Policies/ModelTest.*/qevict0
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar c llama python tests bench
@@ -36,7 +36,8 @@ TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda gpu-kit test-gpu test-python test-races test-package \
   test-arm test-llama test-long test-families test-fresh test-vllm fuzz lint format bench bench-gpu \
-  bench-llama bench-quality install build build-sanitize build-races peer-sources chromium conda-llama clean
+  bench-llama bench-quality install build build-sanitize build-races peer-sources chromium conda-llama \
+  conda-valkey clean
 .NOTPARALLEL:
 
 demo: install
@@ -80,10 +81,10 @@ test-llama: install $(VENV)/.dev conda-llama
 	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m 'not long'
 
 # What is slow and seldom fails: run it after a change to the manager or to the commands.
-test-long: build build-races install
+test-long: build build-races install conda-valkey
 	$(CTEST) build/release -R Long
 	TSAN_OPTIONS=halt_on_error=1 build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*'
-	$(PARALLEL_PYTEST) -m long
+	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) -m long
 	$(call peer,llama.cpp,$(LLAMA_PROGRAMS))
 	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m long
 
@@ -97,19 +98,19 @@ gpu-kit: install
 test-gpu: gpu-kit
 	PYTHON=$(BIN)/python build/gpu-kit/run
 
-test-python: install $(VENV)/.dev $(VENV)/oldest/.done chromium
+test-python: install $(VENV)/.dev $(VENV)/oldest/.done chromium conda-valkey
 	PYTHONPATH=$(abspath $(VENV))/oldest $(PARALLEL_PYTEST) tests/python/test_hf*.py
-	$(PARALLEL_PYTEST) -m 'not long'
+	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) -m 'not long'
 
 # Under ThreadSanitizer: the manager's threaded tests, with every access checked; then the sidecar's.
 # Debian's gRPC and Abseil are not built with it, so their own locks are invisible, and what they
 # allocate and copy would show as races. For the server alone, accesses inside the C library, such
 # as memcpy's, are therefore left out.
-test-races: build-races install
+test-races: build-races install conda-valkey
 	seq 0 $$(($(JOBS) - 1)) | TSAN_OPTIONS=halt_on_error=1 GTEST_TOTAL_SHARDS=$(JOBS) \
 	  xargs -P $(JOBS) -I % env GTEST_SHARD_INDEX=% \
 	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='$(RACES)'
-	KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
+	KVTIDE_TEST_PEERS=$(PEERS) KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
 	  $(PARALLEL_PYTEST) tests/python/test_sidecar*.py
 
@@ -244,6 +245,14 @@ conda-llama:
 	elif [ ! -x $(PEERS)/conda-forge/bin/llama-server ]; then \
 	  echo "Installing conda-forge's llama.cpp into $(PEERS)/conda-forge"; \
 	  micromamba create --yes --quiet -p $(PEERS)/conda-forge -c conda-forge 'llama.cpp=9222=cpu*'; \
+	fi
+
+conda-valkey:
+	@if ! command -v micromamba >/dev/null; then \
+	  echo "With no micromamba, the tests that need conda-forge's Valkey will be skipped"; \
+	elif [ ! -x $(PEERS)/valkey/bin/valkey-server ]; then \
+	  echo "Installing conda-forge's Valkey into $(PEERS)/valkey"; \
+	  micromamba create --yes --quiet -p $(PEERS)/valkey -c conda-forge valkey-server; \
 	fi
 
 $(VENV)/cuda/.done: $(VENV)/.tools
