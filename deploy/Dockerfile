@@ -3,7 +3,7 @@
 FROM debian:12-slim AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \
       g++ cmake ninja-build pkg-config libabsl-dev libprotobuf-dev protobuf-compiler \
-      libgrpc++-dev protobuf-compiler-grpc grpc-proto libhiredis-dev prometheus-cpp-dev \
+      libgrpc++-dev protobuf-compiler-grpc libhiredis-dev prometheus-cpp-dev \
       libssl-dev nlohmann-json3-dev libcli11-dev
 COPY . /source
 RUN cmake -S /source -B /build -G Ninja -DKVTIDE_CUDA=OFF \
