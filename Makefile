@@ -12,13 +12,21 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(PYTEST) -p xdist -n $(JOBS) --dist workst
 VLLM_PYTEST := PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(VENV)/vllm/bin/python -m pytest -q
 OLDEST_TRANSFORMERS := 5.17.0
 
-BUILD_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev python3 python3-dev python3-venv \
-  libprotobuf-dev protobuf-compiler libssl-dev nlohmann-json3-dev libcli11-dev \
-  pkg-config libgrpc++-dev protobuf-compiler-grpc grpc-proto libhiredis-dev prometheus-cpp-dev
+LIBRARY_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev nlohmann-json3-dev \
+  python3 python3-dev python3-venv
+PROGRAM_PACKAGES := libprotobuf-dev protobuf-compiler libssl-dev libcli11-dev \
+  pkg-config libgrpc++-dev protobuf-compiler-grpc libhiredis-dev prometheus-cpp-dev
+# A conda environment with a compiler, such as environment.yml's, has the libraries too.
+INSTALL_LIBRARIES := $(if $(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/bin/c++)),:,scripts/install-system)
 TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev \
   clang-format redis-server openssl
 CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_TESTS=ON
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
+SYSTEM ?= debian-12
+SYSTEMS ?= build/systems
+TARGETS ?= demo test
+WHEEL_SYSTEM := ubuntu-22.04
+WHEEL_PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 FUZZ_SECONDS ?= 120
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ASK ?= examples/handbook.txt --ask all --passages 1
@@ -37,7 +45,7 @@ TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 .PHONY: demo test test-cpp test-sanitize test-cuda gpu-kit test-gpu test-python test-races test-package \
   test-arm test-llama test-long test-families test-fresh test-vllm fuzz lint format bench bench-gpu \
   bench-llama bench-quality install build build-sanitize build-races peer-sources chromium conda-llama \
-  conda-valkey clean
+  conda-valkey test-smoke wheel wheel-here clean
 .NOTPARALLEL:
 
 demo: install
@@ -119,8 +127,25 @@ test-package: $(VENV)/.dev
 	@$(PIP) build auditwheel patchelf
 	PATH=$(BIN):$$PATH $(PYTEST) tests/package
 
+# The library comes first, while a fresh system has no gRPC or Protobuf.
+test-smoke:
+	@$(INSTALL_LIBRARIES) $(LIBRARY_PACKAGES)
+	PYTHON=$(PYTHON) JOBS=$(JOBS) scripts/test-smoke library
+	@$(INSTALL_LIBRARIES) $(PROGRAM_PACKAGES)
+	PYTHON=$(PYTHON) JOBS=$(JOBS) scripts/test-smoke all
+
 test-fresh:
-	scripts/test-fresh
+	scripts/in-system $(SYSTEM) $(SYSTEMS)/$(SYSTEM) make JOBS=$(JOBS) $(TARGETS)
+
+# The oldest supported system has the oldest glibc.
+wheel:
+	scripts/in-system $(WHEEL_SYSTEM) $(SYSTEMS)/$(WHEEL_SYSTEM) \
+	  make JOBS=$(JOBS) WHEEL_PYTHONS='$(WHEEL_PYTHONS)' wheel-here
+	install -D -m 644 -t dist $(SYSTEMS)/$(WHEEL_SYSTEM)/kvtide/dist/*.whl
+
+wheel-here:
+	@scripts/install-system $(LIBRARY_PACKAGES) $(PROGRAM_PACKAGES)
+	PYTHON=$(PYTHON) JOBS=$(JOBS) scripts/wheel $(WHEEL_PYTHONS)
 
 # vLLM has an environment of its own, of about 9 GB. The wheel reuses build/release.
 test-vllm: install $(VENV)/vllm/.done
@@ -209,7 +234,7 @@ build-races: $(VENV)/.dev
 	cmake --build build/races -j $(JOBS) --target kvtide-server kvtide_tests
 
 $(VENV)/.tools: Makefile
-	@scripts/install-system $(BUILD_PACKAGES)
+	@$(INSTALL_LIBRARIES) $(LIBRARY_PACKAGES) $(PROGRAM_PACKAGES)
 	@echo "Making a Python environment in $(VENV)"
 	@$(PYTHON) -m venv $(VENV)
 	@$(PIP) 'pip>=23.1' 'scikit-build-core>=0.11' 'nanobind>=2.9'
