@@ -1,12 +1,10 @@
 """Each kind of layer holds a tight budget, and what cannot be served is refused by name."""
 
 import types
-from unittest import mock
 
 import pytest
 import torch
 from vllm.config import AttentionConfig
-from vllm.model_executor.layers.attention import MLAAttention
 from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_spec_kind
 
 from engines import assert_all_is_free, greedy, prompts, settle
@@ -93,19 +91,6 @@ def test_the_fusion_that_would_leave_latent_keys_unrotated_is_off_and_refused(tm
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = True  # A CPU would unset it.
     with pytest.raises(ValueError, match="turn fuse_rope_kvcache_cat_mla off"):
         check_config(config)
-
-
-def test_a_models_own_class_of_attention_is_refused_by_name(tmp_path):
-    class FusedLatentAttention(MLAAttention):
-        pass
-
-    message = r"cannot serve model\.layers\.0\.self_attn\.attn, a FusedLatentAttention"
-    with (
-        mock.patch("vllm.model_executor.layers.mla.MLAAttention", FusedLatentAttention),
-        pytest.raises(ValueError, match=message),
-        tiny_engine(Tiny("latent", tmp_path)),
-    ):
-        pass
 
 
 @pytest.mark.parametrize(("latent", "head_size"), [(True, 576), (False, 512)])

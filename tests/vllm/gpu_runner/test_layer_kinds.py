@@ -1,6 +1,9 @@
-"""With room for every token, each kind of layer gives transformers' tokens."""
+"""With room for every token, each kind of layer gives transformers' tokens, or is refused."""
+
+import types
 
 import pytest
+from vllm.transformers_utils.configs.kimi_linear import KimiLinearConfig
 
 from conversations import DOCUMENT, EVERYTHING, ask, converse
 from engines import settle
@@ -38,3 +41,28 @@ def test_a_layer_with_recurrence_and_attention_resumes_where_its_state_is_kept(k
     tiny = Tiny(kind, tmp_path)
     with exact_engine(tiny) as llm:
         assert converse(llm, tiny) == ([0, 288, 288], 320, 320)
+
+
+def test_a_models_own_class_of_attention_is_refused_by_name(tmp_path):
+    recurrence = {"head_dim": 128, "num_heads": 2, "short_conv_kernel_size": 4}
+    KimiLinearConfig(
+        architectures=["KimiLinearForCausalLM"],
+        vocab_size=64,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        kv_lora_rank=512,
+        qk_rope_head_dim=64,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+        mla_use_nope=True,
+        max_position_embeddings=2048,
+        linear_attn_config=recurrence | {"kda_layers": [1], "full_attn_layers": [2]},
+    ).save_pretrained(tmp_path)
+    tiny = types.SimpleNamespace(path=str(tmp_path))
+    with (
+        pytest.raises(ValueError, match=r"layers\.1\.self_attn, a MultiHeadLatentAttention"),
+        tiny_engine(tiny, load_format="dummy", dtype="bfloat16", enable_prefix_caching=False),
+    ):
+        pass
