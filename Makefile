@@ -124,7 +124,7 @@ test-races: build-races install conda-valkey
 
 test-package: $(VENV)/.dev
 	@scripts/install-system git ccache
-	@$(PIP) build auditwheel patchelf
+	@$(PIP) build auditwheel patchelf wheel
 	PATH=$(BIN):$$PATH $(PYTEST) tests/package
 
 # The library comes first, while a fresh system has no gRPC or Protobuf.

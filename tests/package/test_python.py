@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+import zipfile
 
 import pytest
 
@@ -18,7 +19,8 @@ SYSTEM = re.compile(r"lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\+\+|z|atomic)\.so")
 
 @pytest.fixture(scope="module")
 def dist(source, shell):
-    shell(blocks("install.md", "sh")[1], source)
+    # `make wheel` runs the same script, in a system that takes root to make.
+    shell('scripts/wheel; "$PYTHON" -m build --sdist', source)
     return source / "dist"
 
 
@@ -56,6 +58,14 @@ def test_the_extension_links_nothing_that_could_clash(home, run):
         everything = run(f"ldd {extension} {extension.parent}/{{bin,lib}}/*")
         outside = re.findall(rf"(\S+) => (?!{re.escape(str(home))})", everything)
         assert [name for name in outside if not SYSTEM.match(name)] == []
+
+
+def test_the_wheel_has_the_notices_of_what_it_holds(dist):
+    (path,) = dist.glob("*manylinux*.whl")
+    with zipfile.ZipFile(path) as wheel:
+        packages = re.findall(r"/licenses/third-party/(.+)/", "\n".join(wheel.namelist()))
+    for part in ("absl", "cli11", "grpc", "hiredis", "nanobind", "nlohmann", "protobuf", "ssl"):
+        assert any(part in package for package in packages), part
 
 
 def test_replay_and_adjudicate_need_no_extra(home, run):
@@ -96,3 +106,14 @@ def test_a_checkout_installs_as_the_manual_says(source, shell, tmp_path):
     said = shell(f". {tmp_path}/env/bin/activate; {install} --no-deps", source)
     assert "Successfully installed kvtide" in said
     assert "does not provide the extra" not in said
+
+
+def test_the_library_installs_with_no_protobuf(source, shell, tmp_path):
+    (install,) = commands(blocks("install.md", "sh")[1])
+    shell('"$PYTHON" -m venv env; env/bin/pip install pytest', tmp_path)
+    hidden = "-Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_{Protobuf,gRPC,PkgConfig}=ON"
+    script = (
+        f". {tmp_path}/env/bin/activate; {install} {hidden}; pytest tests/smoke/test_library.py"
+    )
+    shell(script, source, SKBUILD_BUILD_DIR="build/library")
+    assert not list(tmp_path.glob("env/lib/*/site-packages/kvtide/bin/*"))
