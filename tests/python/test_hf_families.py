@@ -53,6 +53,39 @@ def test_recurrent_layers_use_no_budget(family):
     assert forward(model, cache, tokens(50)).equal(first)
 
 
+def test_state_that_a_model_keeps_in_its_modules_goes_with_each_conversation(tmp_path):
+    model = tiny_model("recurrent_gemma", num_hidden_layers=3, attention_window_size=24)
+    ids, other = tokens(40), tokens(30, seed=1)
+    expected = forward(model, None, ids, use_cache=False)[:, 30:]
+    cache, loaded = ample(model), ample(model)
+    forward(model, cache, ids[:, :30])
+    fork = cache.fork()
+    cache.save(tmp_path / "saved")
+    loaded.load(tmp_path / "saved")
+    with pytest.raises(ValueError, match="recurrent state cannot go back"):
+        cache.crop(-1)
+    for each in (cache, fork, loaded):
+        forward(model, ample(model), other)
+        logits = forward(model, each, ids[:, 30:], 1)
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+def test_beams_take_the_state_of_the_modules_with_them():
+    model, ids = tiny_model("recurrent_gemma", num_hidden_layers=3), tokens(20, rows=2)
+    expected, cache = forward(model, None, ids.flip(0), use_cache=False)[:, 19:], ample(model)
+    forward(model, cache, ids[:, :19])
+    cache.reorder_cache(torch.tensor([1, 0]))
+    logits = forward(model, cache, ids.flip(0)[:, 19:])
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+def test_any_other_model_with_state_in_its_modules_is_refused():
+    model = tiny_model()
+    model.model.layers[0].conv_state = None
+    with pytest.raises(ValueError, match="recurrent state in its modules"):
+        TideCache(model, "1GiB")
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_models_keep_their_type(dtype):
     model, ids = tiny_model().to(dtype), tokens(60)
@@ -92,7 +125,6 @@ def test_qevict_undoes_the_models_own_rope(family):
             {"sliding_window": 24, "ffn_dim": 64},
             "drops tokens that its mask|own attention",
         ),
-        ("recurrent_gemma", {"num_hidden_layers": 3}, "recurrent state in its modules"),
         ("minimax", {"num_local_experts": 2}, "a cache of its own kind"),
         ("bloom", {}, "ALiBi biases, and its attention function cannot be replaced"),
         ("mamba", {}, "no KV cache"),

@@ -135,5 +135,9 @@ def attending_here(configs: Sequence[Any]) -> Iterator[None]:
 
 def cache_keyword(model: Any) -> str:
     """The name under which this release of transformers takes a cache."""
-    takes_cache = "cache" in inspect.signature(model.forward).parameters
-    return "cache" if takes_cache else "past_key_values"
+    # Some models name no cache, and pass their keywords on to their base model.
+    for module in (model, getattr(model, "base_model", model)):
+        names = inspect.signature(module.forward).parameters
+        if "cache" in names or "past_key_values" in names:
+            break
+    return "cache" if "cache" in names else "past_key_values"

@@ -1,6 +1,7 @@
 """A transformers cache whose attention goes to a route, and whose passes are whole or undone."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -13,6 +14,8 @@ from kvtide.hf._layers import NO_TENSORS, NOT_ROUTED, AttendingLayer, cache_laye
 from kvtide.hf._route import Route
 from kvtide.hf._side_state import ROPE_DELTAS, SideState
 
+_STATE = re.compile(r"(recurrent|conv(1d)?)_states?")
+
 
 class Served:
     """The parts of a model that a cache deals with. Forks share it.
@@ -21,6 +24,7 @@ class Served:
         entries: The modules that a caller may pass a cache to.
         configs: Those that choose the decoder's attention function.
         shifter: The module that keeps `rope_deltas`, if any does.
+        slots: Where modules keep recurrent state themselves.
     """
 
     def __init__(self, model: Any) -> None:
@@ -32,6 +36,7 @@ class Served:
         configs = [model.config, text, *(config for config in held if type(config) is type(text))]
         self.configs = list({id(config): config for config in configs}.values())
         self.shifter = next((m for m in reversed(self.entries) if ROPE_DELTAS in vars(m)), None)
+        self.slots = [(m, name) for m in self.modules for name in vars(m) if _STATE.fullmatch(name)]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Served":
         return self
@@ -114,7 +119,11 @@ class RoutedCache(transformers.Cache):
         try:
             self._route.thread = threading.get_ident()
             self._side.fit(rows)
-            with attending_here(self._served.configs), self._side.lent_to(self._served.shifter):
+            with (
+                attending_here(self._served.configs),
+                self._side.lent_to(self._served.shifter),
+                self._side.lent_to_modules(self._served.slots),
+            ):
                 yield
             self._side.cut_gradients()
             self._route.commit()
@@ -122,7 +131,7 @@ class RoutedCache(transformers.Cache):
             if self._route.undo():
                 self._side.restore(checkpoint)
             else:
-                self._is_torn = bool(self._side.recurrent)
+                self._is_torn = bool(self._side.recurrent or self._served.slots)
             raise
         finally:
             self._route.thread = None

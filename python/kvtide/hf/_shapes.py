@@ -7,7 +7,6 @@ and shows at construction whatever cannot be served.
 
 import inspect
 import math
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +29,6 @@ _FEATURES = {
     "indices": "a sparse indexer",
     "block_indices": "a sparse indexer",
 }
-_STATE = re.compile(r"(recurrent|conv(1d)?)_states?")
 
 
 class _Survey(Route):
@@ -109,7 +107,8 @@ def _check_kind(served: Served) -> None:
         raise UnservableError("its attention is not causal")
     if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         raise UnservableError("it keeps its state in a cache of its own kind")
-    if any(_STATE.fullmatch(name) for module in served.modules for name in vars(module)):
+    # Only RecurrentGemma is known never to change that state in place.
+    if served.slots and config.model_type != "recurrent_gemma":
         raise UnservableError("it keeps recurrent state in its modules, and not in the cache")
     decoders = [entry for entry in served.entries if type(entry.config) is type(config)]
     if not (decoders or [model])[-1]._can_set_attn_implementation():

@@ -1,11 +1,12 @@
 """What a conversation holds besides keys and values.
 
-That is the state of recurrent layers, which are the stock cache's own; and `rope_deltas`, by which
-an image shifts all later positions, and which transformers keeps on the model.
+That is the state of recurrent layers, which are the stock cache's own; and what transformers keeps
+on the model: RecurrentGemma's state, and `rope_deltas`, by which an image shifts later positions.
 """
 
 import contextlib
 import copy
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ import torch
 from transformers.cache_utils import LinearAttentionLayer
 
 ROPE_DELTAS = "rope_deltas"
+_IN_MODULES = "modules."
+_lending = threading.RLock()  # A module has room for one conversation's state.
+# A module, and the attribute in which it keeps a tensor that it replaces and never changes.
+Slot = tuple[Any, str]
 
 
 def _copied(value: Any) -> Any:
@@ -32,13 +37,15 @@ class SideState:
             if isinstance(layer, LinearAttentionLayer)
         }
         self.rope_deltas: torch.Tensor | None = None
+        self._of_modules: dict[str, torch.Tensor] = {}
 
     def checkpoint(self) -> Any:
         """For one call of `restore`."""
-        return [_copied(vars(layer)) for layer in self.recurrent.values()], self.rope_deltas
+        states = [_copied(vars(layer)) for layer in self.recurrent.values()]
+        return states, self.rope_deltas, self._of_modules
 
     def restore(self, checkpoint: Any) -> None:
-        states, self.rope_deltas = checkpoint
+        states, self.rope_deltas, self._of_modules = checkpoint
         for layer, state in zip(self.recurrent.values(), states, strict=True):
             layer.__dict__ = state
 
@@ -60,15 +67,34 @@ class SideState:
         finally:
             holder.rope_deltas = before
 
+    @contextlib.contextmanager
+    def lent_to_modules(self, slots: Sequence[Slot]) -> Iterator[None]:
+        """Likewise, for the modules that keep their recurrent state themselves."""
+        if not slots:
+            yield
+            return
+        named = {f"{_IN_MODULES}{index}": slot for index, slot in enumerate(slots)}
+        with _lending:
+            before = [getattr(*slot) for slot in slots]
+            try:
+                for name, slot in named.items():
+                    setattr(*slot, self._of_modules.get(name))
+                yield
+                self._of_modules = {name: getattr(*slot).detach() for name, slot in named.items()}
+            finally:
+                for slot, state in zip(slots, before, strict=True):
+                    setattr(*slot, state)
+
     def reset(self) -> None:
         """The stock layers' own would keep the size of the batch."""
-        self.rope_deltas = None
+        self.rope_deltas, self._of_modules = None, {}
         for layer in self.recurrent.values():
             LinearAttentionLayer.__init__(layer, number_of_states=layer.number_of_states)
 
     def select(self, indices: Sequence[int], rows: int) -> None:
         """Row i becomes the old row indices[i], of so many."""
         index = torch.tensor(indices)
+        self._of_modules = {name: state[index] for name, state in self._of_modules.items()}
         for layer in self.recurrent.values():
             for states in (layer.conv_states, layer.recurrent_states):
                 states.update({i: x[index] for i, x in states.items() if x is not None})
@@ -84,6 +110,11 @@ class SideState:
             self.select([0] * rows, 1)
 
     def check_crop(self, count: int, columns: int) -> None:
+        if count and self._of_modules:
+            raise ValueError(
+                f"crop cannot remove {count} tokens, since the model's recurrent state cannot go "
+                "back; fork the cache beforehand"
+            )
         for number, layer in self.recurrent.items():
             if count > (reach := _reach(layer, columns)):
                 raise ValueError(
@@ -109,6 +140,7 @@ class SideState:
     def take(self, tensors: Mapping[str, torch.Tensor], columns: int) -> None:
         self.reset()
         self.rope_deltas = tensors.get(ROPE_DELTAS)
+        self._of_modules = {name: x for name, x in tensors.items() if name.startswith(_IN_MODULES)}
         for number, layer in self.recurrent.items():
             for i in range(layer.number_of_states):
                 if (state := tensors.get(f"layers.{number}.conv.{i}")) is not None:
@@ -119,6 +151,7 @@ class SideState:
                 layer.cumulative_length_linear.fill_(columns)
 
     def _states(self) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from self._of_modules.items()
         for number, layer in self.recurrent.items():
             for kind in ("conv", "recurrent"):
                 for i, state in getattr(layer, f"{kind}_states").items():
