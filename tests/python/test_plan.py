@@ -98,6 +98,55 @@ def test_a_step_reads_the_active_experts_and_what_is_not_quantized(
     assert report["weight_read_bytes"] == pytest.approx(experts / 8 + attention + head, rel=0.01)
 
 
+_EXPERTS = SMALL | {"head_dim": 64, "num_experts_per_tok": 2, "tie_word_embeddings": False}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model_type": "qwen3_moe", "num_experts": 8, "moe_intermediate_size": 128}
+        | {"mlp_only_layers": [1], "decoder_sparse_step": 2},
+        {"model_type": "llama4_text", "num_local_experts": 8, "intermediate_size_mlp": 256}
+        | {"interleave_moe_layer_step": 2},
+        {"model_type": "minimax_m3_vl_text", "num_local_experts": 8, "rotary_dim": 32}
+        | {"dense_intermediate_size": 256, "shared_intermediate_size": 128}
+        | {"mlp_layer_types": ["dense", "sparse"] * 2},
+    ],
+    ids=lambda fields: fields["model_type"],
+)
+def test_dense_layers_among_experts_are_estimated_as_they_are_counted(
+    plan, without_transformers, fields
+):
+    counted = plan(_EXPERTS | fields)
+    without_transformers()
+    estimated = plan(_EXPERTS | fields)
+    assert (counted["source"], estimated["source"]) == ("transformers", "config")
+    for name in ("weight_bytes", "weight_read_bytes"):
+        assert estimated[name] == pytest.approx(counted[name], rel=0.01)
+
+
+def test_the_kv_is_planned_though_the_weights_cannot_be_counted(plan, command, tmp_path):
+    report = plan(released.NEMOTRON_SUPER_49B)
+    whole = plan(released.NEMOTRON_SUPER_49B, "--weights", "100GB")
+    assert report.keys() == whole.keys()
+    assert report["kv_bytes"] == 1000 * 49 * 4096
+    assert report["compressed_bytes"] == whole["compressed_bytes"]
+    assert (report["weight_bytes"], report["kv_share"], report["traffic"]) == (None, None, [])
+    assert "block_configs" in report["not_modeled"][0]
+    (tmp_path / "config.json").write_text(json.dumps(released.NEMOTRON_SUPER_49B))
+    status, output, _ = command("plan", tmp_path, "--tokens", 1000)
+    assert (status, "191 MiB" in output, "--weights" in output) == (0, True, True)
+
+
+def test_looped_layers_are_read_only_from_a_config_that_counts_each_pass(
+    plan, without_transformers
+):
+    without_transformers()
+    config = PLAIN | {"model_type": "hrm_text", "H_cycles": 1, "L_cycles": 3}
+    assert "H_cycles" in plan(config)
+    assert plan(config | {"num_layers_per_stack": 1})["kv_bytes"] == 1000 * 4 * 1024
+
+
 def test_a_size_is_spread_evenly_if_the_config_names_no_quantizer(plan):
     config = SMALL | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
     whole, given = plan(config), plan(config, "--weights", "1MB")

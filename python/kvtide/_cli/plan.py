@@ -7,13 +7,13 @@ from typing import Any
 from kvtide._cli import arguments as shared
 from kvtide._cli.display import print_json, print_table
 from kvtide._core import CacheOptions, format_bytes, parse_bytes
-from kvtide._plan.compression import check_compression, kept_by
+from kvtide._plan.compression import Kept, check_compression, kept_by
 from kvtide._plan.config import Config, load_config
 from kvtide._plan.energy import read_energy
 from kvtide._plan.model import shape_of
-from kvtide._plan.shape import Shape, reach
+from kvtide._plan.shape import Holding, Shape, reach
 from kvtide._plan.traffic import Traffic, recommend
-from kvtide._plan.weights import weights_of
+from kvtide._plan.weights import Weights, weights_of
 
 NAME = "plan"
 EXAMPLE = "kvtide plan HuggingFaceTB/SmolLM2-135M-Instruct --tokens 8192 --memory 4GiB"
@@ -57,6 +57,38 @@ def _context_tokens(config: Config, shape: Shape) -> int:
     return config.count("max_position_embeddings", shape.default_context)
 
 
+def _beside_weights(
+    stock: Holding, weights: Weights | None, kept: Kept, tokens: int, batch: int, memory: int
+) -> dict[str, Any]:
+    """The figures that depend on the weights. If those are unknown, each is None or empty."""
+    if weights is None:
+        sizes = ("weight_bytes", "weight_read_bytes", "sequences", "compressed_sequences")
+        return dict.fromkeys([*sizes, "kv_share", "speedup_ceiling"]) | {
+            "traffic": [],
+            "recommendation": "Give the weights' size with --weights, to see what this would gain.",
+        }
+    dense, room = Traffic(stock, weights.read), max(0, memory - weights.stored)
+    return {
+        "weight_bytes": weights.stored,
+        "weight_read_bytes": weights.read,
+        "sequences": room // (stock.kv_bytes(tokens) + stock.state_bytes),
+        "compressed_sequences": room // max(1, kept.bytes + stock.state_bytes),
+        "kv_share": dense.share(tokens),
+        "speedup_ceiling": dense.speedup(tokens, 1),
+        "traffic": [
+            {
+                "tokens": n,
+                "batch": b,
+                "kv_share": dense.share(n, b),
+                "speedup_ceiling": dense.speedup(n, b),
+            }
+            for n in sorted({*_LENGTHS, tokens})
+            for b in sorted({*_BATCHES, batch})
+        ],
+        "recommendation": recommend(dense, tokens, batch, kept.bytes),
+    }
+
+
 def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
     memory = parse_bytes("--memory", arguments.memory)
     given = None if arguments.weights is None else parse_bytes("--weights", arguments.weights)
@@ -67,10 +99,10 @@ def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
     weights = weights_of(config, shape, given)
     tokens = arguments.tokens or _context_tokens(config, shape)
     batch, stock = arguments.batch, shape.stock
-    dense = Traffic(stock, weights.read)
     kept = kept_by(shape, tokens, hot_dtype, arguments.budget, arguments.kv_types)
     refusal = kept.refusal or shape.refusal
-    room = max(0, memory - weights.stored)
+    beside = _beside_weights(stock, weights, kept, tokens, batch, memory)
+    uncounted = [] if weights else [f"the weights ({shape.uncounted})"]
     return {
         "model": arguments.model,
         "modeled": True,
@@ -84,34 +116,19 @@ def _plan(arguments: argparse.Namespace) -> dict[str, Any]:
         "head_dim": stock.layers[0].head_dim,
         "tokens": tokens,
         "batch": batch,
-        "weight_bytes": weights.stored,
-        "weight_read_bytes": weights.read,
         "float32_weight_bytes": 4 * sum(part.stored for part in shape.matrices) or None,
         "weights_estimated": given is None,
         "kv_bytes_per_token": stock.bytes_per_token(),
         "kv_bytes": stock.kv_bytes(tokens),
         "state_bytes": stock.state_bytes,
-        "kv_share": dense.share(tokens),
-        "speedup_ceiling": dense.speedup(tokens, 1),
         "compression": arguments.kv_types or arguments.budget,
         "compressed_bytes": kept.bytes,
         "memory_bytes": memory,
-        "sequences": room // (stock.kv_bytes(tokens) + stock.state_bytes),
-        "compressed_sequences": room // max(1, kept.bytes + stock.state_bytes),
-        "traffic": [
-            {
-                "tokens": n,
-                "batch": b,
-                "kv_share": dense.share(n, b),
-                "speedup_ceiling": dense.speedup(n, b),
-            }
-            for n in sorted({*_LENGTHS, tokens})
-            for b in sorted({*_BATCHES, batch})
-        ],
+        **beside,
         "read_energy": [dataclasses.asdict(energy) for energy in read_energy()],
-        "not_modeled": shape.not_modeled,
+        "not_modeled": [*uncounted, *shape.not_modeled],
         "refusal": refusal,
-        "recommendation": f"{refusal}." if refusal else recommend(dense, tokens, batch, kept.bytes),
+        "recommendation": f"{refusal}." if refusal else beside["recommendation"],
     }
 
 
@@ -126,6 +143,9 @@ def _print_model(plan: dict[str, Any]) -> None:
         print(f"Each sequence also has {format_bytes(plan['state_bytes'])} of constant state.")
     if plan["source_reason"]:
         print(f"That is only as the config states it: {plan['source_reason']}.")
+
+
+def _print_weights(plan: dict[str, Any]) -> None:
     print(
         f"The weights take {format_bytes(plan['weight_bytes'])}"
         + (", going by the config" if plan["weights_estimated"] else "")
@@ -156,8 +176,7 @@ def _print_energy(plan: dict[str, Any]) -> None:
     )
 
 
-def _print_plan(plan: dict[str, Any]) -> None:
-    _print_model(plan)
+def _print_gains(plan: dict[str, Any]) -> None:
     memory = format_bytes(plan["memory_bytes"])
     print_table(
         ["cache", f"at {plan['tokens']:,} tokens", f"sequences in {memory}, beside the weights"],
@@ -177,6 +196,22 @@ def _print_plan(plan: dict[str, Any]) -> None:
         row.append(f"{cell['kv_share']:.1%}, {cell['speedup_ceiling']:.2f}x")
     batches = dict.fromkeys(f"batch {cell['batch']}" for cell in plan["traffic"])
     print_table(["tokens", *batches], rows.values(), 0)
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    _print_model(plan)
+    if plan["weight_bytes"] is None:
+        print()
+        print_table(
+            ["cache", f"at {plan['tokens']:,} tokens"],
+            [
+                ["uncompressed", format_bytes(plan["kv_bytes"])],
+                [plan["compression"], format_bytes(plan["compressed_bytes"])],
+            ],
+        )
+    else:
+        _print_weights(plan)
+        _print_gains(plan)
     if "nvm" in plan["compression"]:
         _print_energy(plan)
     if plan["not_modeled"]:

@@ -14,41 +14,54 @@ _UNGATED = re.compile(
 )
 # A field with such a name says that the layers differ, or have more in them.
 _UNEVEN = re.compile(
-    "block_configs|hybrid_override_pattern|layers_block_type|kv_lora_rank|mlp_only_layers"
+    "block_configs|hybrid_override_pattern|layers_block_type|kv_lora_rank"
     "|dense_intermediate|interleave_moe|expert_layer|moe_layer|moe_.*shared|shared_intermediate"
     "|per_layer_input|auto_adjust"
 )
-_UNUSUAL = re.compile("doge|git|jetmoe|moshi|phi4_multimodal")
+_UNUSUAL = re.compile("doge|git|hrm_text|jetmoe|moshi|phi4_multimodal")
+# In these, such fields mean what they are taken for below.
+_UNDERSTOOD = re.compile("llama4_text|minimax_m3_vl_text")
+
+
+class UnevenError(ValueError):
+    """The config is sound, but its weights do not follow from its plain fields."""
+
+
+def _has_experts(config: Config, index: int) -> bool:
+    if config.get("moe_layers") is not None and config.family == "llama4_text":
+        return index in config.items("moe_layers")
+    step = config.count("interleave_moe_layer_step", config.get("decoder_sparse_step", 1))
+    return (
+        (index + 1) % step == 0
+        and index >= config.count("first_k_dense_replace", 0, least=0)
+        and index not in config.items("mlp_only_layers")
+        and config.items("mlp_layer_types")[index : index + 1] != ["dense"]
+    )
 
 
 def _feed_forward(config: Config, count: int) -> list[tuple[int, int]]:
     """Each layer's inner width, over all its experts and over those that a token uses."""
     gated = not _UNGATED.fullmatch(config.family)
-    dense = config.count("intermediate_size", None if gated else 4 * config.count("hidden_size"))
+    inner = config.count("intermediate_size", None if gated else 4 * config.count("hidden_size"))
+    dense = config.count("dense_intermediate_size", config.get("intermediate_size_mlp", inner))
     experts = config.count("num_experts", 1, least=0)
     if experts <= 1:
         return [(dense, dense)] * count
-    expert = config.count("moe_intermediate_size", dense)
-    shared = expert * config.count("n_shared_experts", 0, least=0)
+    expert = config.count("moe_intermediate_size", inner)
+    shared = expert * config.count("n_shared_experts", int(config.family == "llama4_text"), least=0)
+    shared = config.get("shared_intermediate_size") or shared
     shared = config.count("shared_expert_intermediate_size", shared, least=0)
     sparse = (experts * expert + shared, config.count("num_experts_per_tok") * expert + shared)
-    first, kinds = (
-        config.count("first_k_dense_replace", 0, least=0),
-        config.items("mlp_layer_types"),
-    )
-    return [
-        (dense, dense) if index < first or kinds[index : index + 1] == ["dense"] else sparse
-        for index in range(count)
-    ]
+    return [sparse if _has_experts(config, index) else (dense, dense) for index in range(count)]
 
 
 def estimate_matrices(config: Config, layers: Sequence[Layer]) -> list[Matrices]:
     """A layer with no KV is taken to be as large as one with."""
     if _UNUSUAL.fullmatch(config.family):
-        raise ValueError(f"cannot count the weights of a {config.family} model from its config")
+        raise UnevenError(f"cannot count the weights of a {config.family} model from its config")
     for name, value in config.text_fields.items():
-        if value and _UNEVEN.search(name):
-            raise ValueError(f"cannot count the weights from a config with {name}")
+        if value and _UNEVEN.search(name) and not _UNDERSTOOD.fullmatch(config.family):
+            raise UnevenError(f"cannot count the weights from a config with {name}")
     width, layer = config.count("hidden_size"), layers[0]
     attention = 2 * width * (layer.query_heads + layer.kv_heads) * layer.head_dim
     column = (2 if _UNGATED.fullmatch(config.family) else 3) * width

@@ -8,8 +8,10 @@ torch and transformers are imported late, as a plan can do without them.
 """
 
 import contextlib
+import inspect
 import json
 import math
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -78,6 +80,35 @@ def parse_config(fields: dict[str, Any]) -> Any:
     return config
 
 
+def multimodal_class(config: Any) -> Any:
+    """The model that generates text from more than text, or None."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    for kind in ("MULTIMODAL_LM", "IMAGE_TEXT_TO_TEXT"):
+        names = getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES", {})
+        if config.model_type in names:
+            return getattr(transformers, names[config.model_type])
+    return None
+
+
+def takes_cache(model_class: Any) -> bool:
+    names = inspect.signature(model_class.forward).parameters
+    return "cache" in names or "past_key_values" in names
+
+
+def _unlisted_text_model_class(config: Any, text: Any) -> Any:
+    """Some multimodal models have one that no auto class knows, in their own module."""
+    if (whole := multimodal_class(config)) is None:
+        return None
+    classes = [
+        member
+        for member in vars(sys.modules[whole.__module__]).values()
+        if getattr(member, "config_class", None) is type(text) and takes_cache(member)
+    ]
+    return max(classes, key=lambda member: member.can_generate(), default=None)
+
+
 def text_model_class(config: Any) -> Any:
     """The causal model of the config's text part, or else its decoder with no head, or None."""
     import transformers
@@ -85,7 +116,8 @@ def text_model_class(config: Any) -> Any:
     text = config.get_text_config(decoder=True)
     causal, headless = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING
     choices = ((causal, text), (causal, config), (headless, text))
-    return next((mapping[type(key)] for mapping, key in choices if type(key) in mapping), None)
+    found = (mapping[type(key)] for mapping, key in choices if type(key) in mapping)
+    return next(found, None) or _unlisted_text_model_class(config, text)
 
 
 def hollow_model(model_class: Any, config: Any, dtype: str) -> Any:

@@ -69,6 +69,7 @@ class Shape:
         refusal: Why a TideCache would refuse the model, if that is known.
         matrices: The weights of the text model, unless `uncounted` says why they are not known.
         unwatched: Why the source is not transformers.
+        is_uneven: Whether the weights are `uncounted` although the config lacks nothing.
     """
 
     source: str
@@ -81,3 +82,4 @@ class Shape:
     uncounted: str | None
     not_modeled: Sequence[str]
     unwatched: str | None = None
+    is_uneven: bool = False

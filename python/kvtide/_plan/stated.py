@@ -9,7 +9,7 @@ import re
 
 from kvtide._options import Layer
 from kvtide._plan.config import Config, UnstatedError
-from kvtide._plan.estimate import estimate_matrices
+from kvtide._plan.estimate import UnevenError, estimate_matrices
 from kvtide._plan.shape import Holding, Shape, token_elements
 
 _FULL, _SLIDING, _CHUNKED, _NONE = "full_attention", "sliding_attention", "chunked_attention", ""
@@ -33,9 +33,10 @@ _READ = re.compile(
     r"_?(use_)?sliding_window(_pattern)?|max_window_layers|hybrid_override_pattern|kv_channels"
     r"|num_(key_value|kv)_heads|(attention_|v_|qk_(rope_|nope_)?)?head_dim|kv_lora_rank"
     r"|num_kv_shared_layers|(linear|mamba|mtp)_.*|activation_sparsity_pattern|.*_token_id"
+    r"|num_sliding_attention_heads"
 )
 # Their fields look plain, but their caches are not.
-_UNSTATED = re.compile("bert-generation|longcat_flash|mamba2|mimo_v2_flash|openai-gpt|xlstm")
+_UNSTATED = re.compile("longcat_flash|mamba2|mimo_v2_flash|openai-gpt|xlstm")
 # Their fields do not look plain, but their caches are.
 _PLAIN = re.compile("cohere2_moe|doge|gpt_neo|laguna|minimax_m3_vl_text|modernbert-decoder|mpt")
 
@@ -43,7 +44,11 @@ _PLAIN = re.compile("cohere2_moe|doge|gpt_neo|laguna|minimax_m3_vl_text|modernbe
 def _check_fields(config: Config) -> None:
     if _PLAIN.fullmatch(config.family):
         return
-    if config.get("type_vocab_size") and not config.get("is_decoder"):
+    # Only with this field does its num_hidden_layers count each pass of a layer.
+    if config.family == "hrm_text" and config.get("num_layers_per_stack"):
+        return
+    is_like_bert = config.get("type_vocab_size") or config.family == "bert-generation"
+    if is_like_bert and not config.get("is_decoder"):
         raise ValueError("the model is an encoder, and has no KV cache")
     if _UNSTATED.fullmatch(config.family):
         raise UnstatedError(f"the cache of a {config.family} model does not follow from its config")
@@ -158,9 +163,9 @@ def stated_shape(config: Config, element_bytes: int) -> Shape:
     ):
         not_modeled.append("the constant state of recurrent layers")
     try:
-        matrices, uncounted = estimate_matrices(config, layers), None
+        matrices, uncounted, is_uneven = estimate_matrices(config, layers), None, False
     except ValueError as error:
-        matrices, uncounted = [], str(error)
+        matrices, uncounted, is_uneven = [], str(error), isinstance(error, UnevenError)
     return Shape(
         source="config",
         all_layers=count,
@@ -171,4 +176,5 @@ def stated_shape(config: Config, element_bytes: int) -> Shape:
         matrices=matrices,
         uncounted=uncounted,
         not_modeled=not_modeled,
+        is_uneven=is_uneven,
     )

@@ -10,7 +10,14 @@ from typing import Any
 from kvtide._extras import require
 from kvtide._options import Layer
 from kvtide._plan.config import Config
-from kvtide._plan.hollow import hollow_model, parse_config, shapes_only, text_model_class
+from kvtide._plan.hollow import (
+    hollow_model,
+    multimodal_class,
+    parse_config,
+    shapes_only,
+    takes_cache,
+    text_model_class,
+)
 from kvtide._plan.shape import Grouped, Holding, Shape
 from kvtide._plan.weights import count_matrices
 
@@ -98,7 +105,7 @@ def _note_groups(layer: Any, groups: list[Grouped]) -> None:
     layer.update_compressed_states = noting
 
 
-def _run(model: Any) -> tuple[Any, list[Grouped], int]:
+def _run(model: Any, generates: bool) -> tuple[Any, list[Grouped], int]:
     """The cache that the model fills in a prompt and a step, its compressed rows and its state."""
     import torch
     import transformers
@@ -113,7 +120,7 @@ def _run(model: Any) -> tuple[Any, list[Grouped], int]:
 
     before = _state_bytes(model, transformers.DynamicCache())
     whole = forward(_PROMPT_TOKENS, None)
-    if whole is None and model.can_generate() and getattr(model.config, "is_decoder", True):
+    if whole is None and generates and getattr(model.config, "is_decoder", True):
         # It may fill only a cache that it is given.
         whole = forward(_PROMPT_TOKENS, transformers.DynamicCache(config=model.config))
     cache = getattr(whole, "self_attention_cache", whole)
@@ -146,8 +153,8 @@ def _layer(held: Any, kind: str | None, is_latent: bool) -> Layer:
     return dataclasses.replace(layer, sliding_window=window)
 
 
-def _holding(model: Any) -> Holding:
-    cache, groups, state_bytes = _run(model)
+def _holding(model: Any, generates: bool) -> Holding:
+    cache, groups, state_bytes = _run(model, generates)
     kinds = dict(enumerate(getattr(model.config.get_text_config(), "layer_types", None) or []))
     is_latent = any(hasattr(module, "kv_b_proj") for module in model.modules())
     layers, sizes = [], []
@@ -181,11 +188,11 @@ def _watch(config: Config, hot_dtype: str) -> Shape:
     if model_class is None:
         raise _UnknowableError("transformers has no text model for it")
     # This comes before it is built, as some such models would then fetch kernels from the hub.
-    if not {"cache", "past_key_values"} & set(inspect.signature(model_class.forward).parameters):
+    if not takes_cache(model_class):
         raise _UnknowableError("it takes no KV cache")
     model = hollow_model(model_class, parsed, _DTYPES[hot_dtype])
     with torch.no_grad(), shapes_only():
-        stock = _holding(model)
+        stock = _holding(model, model.can_generate() or multimodal_class(parsed) is not None)
         tide_layers, refusal = _as_served(model, stock)
     return Shape(
         source="transformers",

@@ -82,10 +82,15 @@ def _bytes(matrices: Sequence[Matrices], element_bytes: int) -> Weights:
     return Weights(element_bytes * stored, element_bytes * read)
 
 
-def weights_of(config: Config, shape: Shape, given_bytes: int | None) -> Weights:
-    """A given size is spread evenly, over all but what the config says is not quantized."""
+def weights_of(config: Config, shape: Shape, given_bytes: int | None) -> Weights | None:
+    """A given size is spread evenly, over all but what the config says is not quantized.
+
+    Gives None if no size is given, and a sound config does not tell it.
+    """
     quantization = config.get("quantization_config")
     if given_bytes is None:
+        if shape.is_uneven and not quantization:
+            return None
         if unknown := "the weights are quantized" if quantization else shape.uncounted:
             raise ValueError(f"{unknown}; give the weights' size with --weights")
         return _bytes(shape.matrices, 4 if config.get("dtype") == "float32" else 2)
