@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import transformers
 
+from architectures import CAUSAL
 from manual import ROOT
 from planned import ALWAYS, NEVER, WITH_TRANSFORMERS
 
@@ -46,24 +47,31 @@ def write(outcomes, untested):
     parts = [
         "# Model families",
         _paragraph(
-            f"Of the {len(outcomes) + len(untested)} causal architectures in transformers "
-            f"{transformers.__version__}, `TideCache` serves {len(served)} and refuses "
-            f"{len(refused)}; {len(untested)} are untested. Look for the `model_type` of your "
-            "model's `config.json`. `make test-families` writes this page."
+            f"Of the {len(outcomes) + len(untested)} architectures that generate text in "
+            f"transformers {transformers.__version__}, `TideCache` serves {len(served)} and "
+            f"refuses {len(refused)}; {len(untested)} are untested. They are those of the auto "
+            "classes for causal, image-text-to-text, multimodal, sequence-to-sequence and speech "
+            f"models. Of the {len(CAUSAL)} causal ones alone, it serves "
+            f"{len(set(served) & set(CAUSAL))}. `make test-families` writes this page."
+        ),
+        _paragraph(
+            "Look for the `model_type` of your model's `config.json`. Where a type has a second "
+            "class, such as a multimodal model beside its text model, that class is listed by name."
         ),
         "## Served",
         _paragraph(
             "With an ample budget, a tiny random model of each gives the stock cache's logits, to "
             "a thousandth of their standard deviation: for a prompt in chunks, for single tokens "
             "and in padded generation. That shows that attention is right, and says nothing of "
-            "quality under a tight budget."
+            "quality under a tight budget. Multimodal models are given only text."
         ),
         _paragraph(_names(served)),
         "## Refused",
         "`TideCache` raises a `ValueError` with the reason.",
         _table("Reason", refused),
         "## Untested",
-        _table("Why it does not run with the stock cache either", untested),
+        "`TideCache` refuses these too.",
+        _table("Why it does not run on text with the stock cache either", untested),
         "## Planned",
         _paragraph(
             f"`kvtide plan` accepts {len(plans) - plans.count(NEVER)} of the tiny models' configs, "

@@ -1,4 +1,4 @@
-"""Tries every causal architecture of transformers, and then writes docs/families.md.
+"""Tries every architecture of transformers that generates text, and writes docs/families.md.
 
 Given names, it tries only those and leaves the page alone.
 """
@@ -9,12 +9,15 @@ import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 import transformers
 
 import page
+from architectures import ARCHITECTURES
 from planned import plan_of
-from tiny import ARCHITECTURES, UNTESTED, tiny, tiny_config
+from tiny import tiny, tiny_config
 from trial import refusal_of
+from untested import UNTESTED, check_untestable
 
 
 def outcome_of(architecture):
@@ -28,8 +31,11 @@ def _try(architecture):
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     try:
+        if architecture in UNTESTED:
+            check_untestable(architecture)
+            return ["untested", UNTESTED[architecture].reason], None
         return outcome_of(architecture), None
-    except Exception as error:
+    except (Exception, pytest.fail.Exception) as error:
         return ["FAILED", repr(error)], traceback.format_exc()
 
 
@@ -39,8 +45,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in ARCHITECTURES]:
-        parser.error(f"transformers has no causal architecture {unknown[0]!r}")
-    names = arguments.names or [name for name in ARCHITECTURES if name not in UNTESTED]
+        parser.error(f"transformers has no generating architecture {unknown[0]!r}")
+    names = arguments.names or list(ARCHITECTURES)
     outcomes, failed = {}, []
     with ProcessPoolExecutor(arguments.jobs) as pool:
         for name, (outcome, failure) in zip(names, pool.map(_try, names), strict=True):
@@ -51,7 +57,8 @@ def main():
     if failed:
         sys.exit(f"{len(failed)} of {len(names)} failed: {' '.join(failed)}")
     if not arguments.names:
-        page.write(outcomes, UNTESTED)
+        tested = {name: outcome for name, outcome in outcomes.items() if name not in UNTESTED}
+        page.write(tested, {name: entry.reason for name, entry in UNTESTED.items()})
         print(f"None of {len(names)} failed; wrote {page.PAGE}")
 
 

@@ -1,13 +1,13 @@
 """The quick part of `make test-families`."""
 
 import pytest
-import torch
 
 import page
 import trial
 from planned import plan_of
 from sweep import outcome_of
-from tiny import UNTESTED, tiny, tiny_config
+from tiny import tiny, tiny_config
+from untested import check_untestable
 
 QUICK = {
     "llama": "grouped queries",
@@ -33,10 +33,9 @@ def test_an_architecture_fares_as_the_page_says(architecture):
     assert outcome_of(architecture) == page.read()[architecture], "run make test-families"
 
 
-@pytest.mark.parametrize("architecture", UNTESTED)
+@pytest.mark.parametrize("architecture", ["gemma4_assistant", "gemma4_unified_assistant"])
 def test_what_is_untested_does_not_run_by_itself(architecture):
-    with pytest.raises(ValueError, match="shared_kv_states"):
-        tiny(architecture)(torch.ones(1, 4, dtype=torch.long))
+    check_untestable(architecture)
 
 
 def test_wrong_attention_fails_the_trial(monkeypatch):

@@ -1,22 +1,21 @@
-"""A tiny model with random weights for each causal architecture of transformers.
+"""A tiny model with random weights for each architecture of transformers that generates text.
 
 It is the family's default config with every size cut down, and with the fewest layers that still
 show each kind of layer. `_EXCEPTIONS` has what that rule gets wrong, and what the released models
 of a family use but its defaults leave out.
 """
 
+import copy
 import dataclasses
+import re
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-ARCHITECTURES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+from architectures import ARCHITECTURES
+
 VOCABULARY = 256
 WINDOW = 24  # Of sliding layers, and the length of a chunk.
-_DRAFT = "it only drafts tokens for another model, from that model's keys and values"
-# These do not run by themselves, with any cache.
-UNTESTED = {"gemma4_assistant": _DRAFT, "gemma4_unified_assistant": _DRAFT}
 _MOST_PARAMETERS = 20_000_000
 
 _DEPTHS = [
@@ -37,7 +36,8 @@ _SIZES = {
     " adapter_in_dim adapter_out_dim adapter_input_size",
     48: "intermediate_size intermediate_size_mlp dense_intermediate_size ffn_dim ffn_hidden_size"
     " decoder_ffn_dim encoder_ffn_dim d_ff dff dim_ff d_inner feed_forward_size"
-    " first_dense_intermediate_size mlp_only_intermediate_size",
+    " first_dense_intermediate_size mlp_only_intermediate_size speech_encoder_intermediate_size"
+    " projector_hidden_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"
     " shared_experts_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size"
     " kv_lora_rank q_lora_rank o_lora_rank index_head_dim indexer_head_dim prompt_mid_dim",
@@ -60,7 +60,9 @@ _SIZES = {
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 # A tower for images or sound is built but never run.
-_TOWER = {"depth": 1, "num_position_embeddings": 16, "out_hidden_size": 64}
+_TOWER_NAME = re.compile("vision|audio|(vq|codec|semantic_model|_encoder)_config")
+_TOWER = {"depth": 1, "num_position_embeddings": 16, "num_filters": 2, "base_channels": 32}
+_TOWER |= dict.fromkeys(["out_hidden_size", "text_hidden_size", "projection_dim", "embed_dim"], 64)
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
@@ -157,6 +159,68 @@ _EXCEPTIONS = {
 }
 
 
+def _each(names, settings):
+    return dict.fromkeys(names.split(), settings)
+
+
+_CLIP = {"model_type": "clip_vision_model"}  # In place of a tower that needs timm.
+# The same, for the models that also take images or sound.
+_EXCEPTIONS |= {
+    **_each("chameleon emu3", {"vocabulary_map": {"<image>": VOCABULARY - 1}}),
+    **_each(
+        "cosmos3_edge_text glm4v_text glm_ocr_text hy_v4_vl_text paddleocr_vl_text"
+        " qwen2_5_omni_text qwen2_5_vl_text qwen2_vl_text",
+        {"rope_parameters": _ROPE},
+    ),
+    **_each("granite_speech_encoder granite_speech_plus_encoder", {"hidden_dim": 64}),
+    **_each("kosmos_2_text_model kosmos_2_5_text_model", {"embed_dim": 64, "layers": 2}),
+    **_each("molmo2 molmo3", {"adapter_config": {"vision_feature_layer": [0]}}),
+    **_each("muse_glimmer muse_spark", {"out_hidden_size": 64}),
+    **_each("qwen2_5_omni qwen3_omni_moe", {"enable_audio_output": False}),
+    **_each("qwen2_5_omni_thinker qwen3_omni_moe_thinker", {"vision_start_token_id": VOCABULARY}),
+    "apertus1p5": {
+        "image_token_offset": VOCABULARY - 32,
+        "audio_token_offset": VOCABULARY - 16,
+        "audio_config": {"codebook_dim": 64, "codebook_size": 16},
+        "vision_config": {"codebook_size": 16},
+    },
+    "cohere_asr_v2": {
+        "alignment_head_config": {"word_timestamp_layer": 0, "word_boundary_layer": 1}
+    },
+    "deepseek_ocr2_text": _layers("dense", "sparse", field="mlp_layer_types")
+    | {"num_experts_per_tok": 2},
+    "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "ernie4_5_vl_moe_text": {
+        "rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]},
+        "moe_intermediate_size": [32, 16],
+    },
+    "fast_vlm": {"vision_config": _CLIP},
+    "florence_vision": {"embed_dim": [32] * 4, "depths": [1] * 4},
+    "fun_asr_nano": {"adaptor_config": {"intermediate_size": 16}},
+    "glm4v_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},
+    "glm5_next_text": {"index_kpool": 4, "qk_rope_head_dim": 0},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "granite_docling": {"text_config": {"attention_multiplier": 0.25}},
+    "hunyuan_vl_text": {"rope_parameters": _ROPE, "head_dim": 16},
+    "inkling_mm_model": {
+        "vision_config": {"patch_size": 2, "num_hidden_layers": 4}
+    },  # Else, SciPy.
+    "janus_vqgan": {"image_token_embed_dim": 64, "num_embeddings": 16},
+    "kyutai_speech_to_text": {"audio_pad_token_id": 0, "codec_config": {"upsample_groups": 64}},
+    "moonshine_streaming": {"num_key_value_heads": 4},
+    "muse_spark_audio": {
+        "num_hidden_layers": 1,
+        "depths": [1],
+        "hidden_sizes": [64],
+        "patch_sizes": [16],
+    },
+    "nemotron3_diarization": {"head_config": {"audio_hidden_size": 64}},
+    "nemotron_h_omni": {"vision_config": {"video_temporal_patch_size": 2}},
+    "perception_lm": {"vision_config": _CLIP | {"model_args": {"embed_dim": 64}}},
+    "step3p5": _MIXED | {"sliding_window": WINDOW, "mlp_layer_types": ["dense", "sparse"]},
+}
+
+
 def _defaults(config_class):
     return {
         field.name: None if field.default is dataclasses.MISSING else field.default
@@ -191,7 +255,7 @@ def _settings(config_class, overrides, tower=False):
         settings |= {"num_key_value_heads": settings["num_attention_heads"]}
     elif "num_key_value_heads" in defaults and not tower:
         settings |= {"num_key_value_heads": 2}
-    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id", "blank_token_id"):
         if defaults.get(name) is not None:
             settings[name] = 0
     if "forced_eos_token_id" in defaults:
@@ -212,7 +276,7 @@ def _settings(config_class, overrides, tower=False):
                 given = given | {"model_type": inner.model_type}
             else:
                 continue
-        settings[name] = _settings(inner_class, given, "vision" in name or "audio" in name)
+        settings[name] = _settings(inner_class, given, bool(_TOWER_NAME.search(name)))
     depth = next((name for name in _DEPTHS if type(defaults.get(name)) is int), None)
     if depth and depth not in settings:
         settings[depth] = _fewest_layers(config_class, settings, depth)
@@ -220,13 +284,13 @@ def _settings(config_class, overrides, tower=False):
 
 
 def tiny_config(architecture, **overrides):
-    config_class = transformers.CONFIG_MAPPING[architecture]
-    return config_class(**_settings(config_class, overrides))
+    config_class = transformers.CONFIG_MAPPING[ARCHITECTURES[architecture].model_type]
+    return config_class(**copy.deepcopy(_settings(config_class, overrides)))
 
 
-def _from_config(config):
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if config.model_type == "gemma3n":  # Its vision tower needs timm.
+def _from_config(architecture, config):
+    model_class = getattr(transformers, ARCHITECTURES[architecture].class_name)
+    if architecture == "gemma3n":  # Its vision tower needs timm.
         model_class = transformers.Gemma3nForCausalLM
     if model_class.config_class in config.sub_configs.values():
         config = config.get_text_config(decoder=True)
@@ -238,11 +302,11 @@ def _from_config(config):
 def tiny(architecture, **overrides):
     """The same model each time, in float32. `overrides` are fields of its config."""
     with torch.device("meta"):
-        count = _from_config(tiny_config(architecture, **overrides)).num_parameters()
+        count = _from_config(architecture, tiny_config(architecture, **overrides)).num_parameters()
     if count > _MOST_PARAMETERS:
         raise ValueError(f"the tiny {architecture} has {count:,} parameters; add an exception")
     torch.manual_seed(0)
-    model = _from_config(tiny_config(architecture, **overrides)).eval()
+    model = _from_config(architecture, tiny_config(architecture, **overrides)).eval()
     # The usual weights give nearly even attention, and some gates start shut.
     for weights in model.parameters():
         if weights.is_floating_point():

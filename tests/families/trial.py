@@ -22,19 +22,26 @@ _TOLERANCE = 1e-3  # Of the logits' standard deviation.
 
 @torch.no_grad()
 def _logits(model, cache, ids, steps):
-    inputs = {cache_keyword(model): cache, "use_cache": True}
-    return torch.cat([model(input_ids=part, **inputs).logits for part in ids.split(steps, 1)], 1)
+    inputs, logits = {cache_keyword(model): cache, "use_cache": True}, []
+    for part in ids.split(steps, 1):
+        if model.config.model_type == "recurrent_gemma":
+            # Its stock cache always gives a length of 0, so only given positions are right.
+            start = cache.layers[-1].get_seq_length()
+            inputs["position_ids"] = start + torch.arange(part.shape[1])[None]
+        logits.append(model(input_ids=part, **inputs).logits)
+    return torch.cat(logits, 1)
 
 
 @torch.no_grad()
 def _generated_logits(model, cache):
     ids = left_pad([tokens(2 * WINDOW - 3, seed=1), tokens(WINDOW - 2, seed=2)])
     mask, inputs = (ids != 0).long(), {cache_keyword(model): cache, "use_cache": True}
-    if not model.config.model_type.startswith("musicgen"):
+    if model.config.model_type not in ("musicgen_decoder", "musicgen_melody_decoder", "vibevoice"):
         inputs |= {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
         inputs |= {"pad_token_id": 0, "eos_token_id": None, "max_new_tokens": _NEW_TOKENS}
         return torch.stack(model.generate(ids, attention_mask=mask, **inputs).logits)
-    # MusicGen's own generate drops all of a prompt but its last token, whatever the cache.
+    # MusicGen's own generate drops all of a prompt but its last token, whatever the cache, and
+    # VibeVoice's makes sound, with diffusers.
     logits = []
     for _ in range(_NEW_TOKENS):
         logits.append(model(input_ids=ids, attention_mask=mask, **inputs).logits[:, -1])
@@ -47,18 +54,29 @@ def _distance(logits, stock):
     return ((logits - stock).abs().max() / stock.std()).item()
 
 
+def _check_same(what, logits, stock):
+    distance = _distance(logits, stock)
+    assert distance < _TOLERANCE, f"the logits of {what} differ by {distance:.1g} deviations"
+
+
 def _stock_cache(model):
     return transformers.DynamicCache(config=model.config)
 
 
 def _check_that_attention_shows(model, cache):
     """Pairing any one layer's keys with the wrong values must move the logits."""
-    right = _logits(model, copy.deepcopy(cache), tokens(1), 1)
+
+    def step(cache):
+        # A step changes RecurrentGemma itself, which has its state in its modules.
+        is_changed = model.config.model_type == "recurrent_gemma"
+        return _logits(copy.deepcopy(model) if is_changed else model, cache, tokens(1), 1)
+
+    right = step(copy.deepcopy(cache))
     for index, layer in enumerate(cache.layers):
         if getattr(layer, "keys", None) is not None:
             wrong = copy.deepcopy(cache)
             wrong.layers[index].keys = layer.keys.flip(-2)
-            moved = _distance(_logits(model, wrong, tokens(1), 1), right)
+            moved = _distance(step(wrong), right)
             assert moved > 10 * _TOLERANCE, f"wrong keys in layer {index} show by only {moved:.1g}"
 
 
@@ -98,18 +116,23 @@ def refusal_of(model):
     try:
         cache = tide_cache(served)
     except ValueError as refusal:
-        return feature_named(refusal)
+        feature = feature_named(refusal)
+        if model.config.is_encoder_decoder:
+            assert feature == "it is an encoder-decoder model", f"its refusal is {feature!r}"
+        assert "input_ids alone" not in feature, "mend its tiny config, or list it as untested"
+        return feature
+    assert not model.config.is_encoder_decoder, "an encoder-decoder model is not refused"
     ids, stock = tokens(sum(STEPS)), _stock_cache(model)
-    distances = {
-        "a prompt and single tokens": _distance(
-            _logits(served, cache, ids, STEPS), _logits(model, stock, ids, STEPS)
-        ),
-        "padded generation": _distance(
-            _generated_logits(served, tide_cache(served)),
-            _generated_logits(model, _stock_cache(model)),
-        ),
-    }
-    for what, distance in distances.items():
-        assert distance < _TOLERANCE, f"the logits of {what} differ by {distance:.1g} deviations"
+    _check_same(
+        "a prompt and single tokens",
+        _logits(served, cache, ids, STEPS),
+        _logits(model, stock, ids, STEPS),
+    )
     _check_that_attention_shows(model, stock)
+    _check_same(
+        "padded generation",
+        _generated_logits(served, tide_cache(served)),
+        # With the stock cache, some multimodal models keep the positions of this batch.
+        _generated_logits(copy.deepcopy(model), _stock_cache(model)),
+    )
     return None
