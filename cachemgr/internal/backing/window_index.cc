@@ -118,7 +118,7 @@ kernels::WindowView WindowIndex::View(int layer, const Entry& entry) const {
 void WindowIndex::Sketch(int layer, const kernels::WindowView& exact,
                          Entry& entry) const {
   const kernels::AttentionSpec& spec = layout_->layers[layer].spec;
-  entry.sketch = std::make_shared<std::byte[]>(SketchLayout(spec).bytes);
+  entry.sketch = std::make_unique<std::byte[]>(SketchLayout(spec).bytes);
   const kernels::WindowView sketch = View(layer, entry);
   const int dim = spec.value_dim;
   float values[kernels::kTileFloats];
