@@ -5,6 +5,7 @@ dependencies:
   - python=3.13
   - pip
   - cxx-compiler
+  - binutils
   - cmake
   - ninja
   - libabseil

@@ -1,7 +1,5 @@
 """The installed extension, C library and llama.cpp plugin, none of which needs gRPC or Protobuf."""
 
-import ctypes
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -42,15 +40,11 @@ def test_the_c_example_runs(tmp_path):
     assert others == [first, first]
 
 
-def test_the_plugin_loads_with_the_c_library():
-    libc = ctypes.CDLL(None)
-    libc.dlopen.restype = libc.dlsym.restype = ctypes.c_void_p
-    libc.dlerror.restype = ctypes.c_char_p
-    # Lazily, which ctypes will not do, as ggml's functions come from the program that loads it.
-    plugin = ctypes.c_void_p(libc.dlopen(bytes(PLUGIN), os.RTLD_LAZY))
-    assert plugin, libc.dlerror()
-    assert libc.dlsym(plugin, b"ggml_backend_init")
-    assert libc.dlsym(plugin, b"kvtide_attend")
+def test_the_plugin_lacks_only_what_llama_cpp_supplies():
+    linked = subprocess.check_output(["ldd", "-r", PLUGIN], text=True, stderr=subprocess.STDOUT)
+    assert f"{C_LIBRARY.name} => {C_LIBRARY.parent}" in linked
+    lacking = re.findall(r"undefined symbol: (\S+)", linked)
+    assert {name.split("_")[0] for name in lacking} == {"ggml"}
 
 
 @pytest.mark.parametrize("library", [EXTENSION, C_LIBRARY, PLUGIN], ids=lambda path: path.name)
