@@ -23,7 +23,8 @@ ordered_json Write(const Message& message);
 
 ordered_json WriteSingle(const Message& message, const Field* field) {
   const auto& access = *message.GetReflection();
-  if (field->has_optional_keyword() && !access.HasField(message, field)) {
+  // To reflection, an optional field is the only member of a oneof.
+  if (field->containing_oneof() && !access.HasField(message, field)) {
     return nullptr;
   }
   switch (field->cpp_type()) {
