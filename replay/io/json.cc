@@ -65,9 +65,9 @@ absl::StatusOr<Json> ParseJson(absl::string_view text) {
   }
 }
 
-const Json& Member(const Json& object, const std::string& key) {
+const Json& Member(const Json& object, absl::string_view key) {
   static const Json* const kNull = new Json;
-  const auto found = object.find(key);
+  const auto found = object.find(std::string(key));
   return found == object.end() ? *kNull : *found;
 }
 

@@ -19,7 +19,7 @@ inline constexpr int kMaxJsonDepth = 32;
 absl::StatusOr<Json> ParseJson(absl::string_view text);
 
 // The member `key` of an object; null if there is none.
-const Json& Member(const Json& object, const std::string& key);
+const Json& Member(const Json& object, absl::string_view key);
 
 // For a message: the value as JSON, in ASCII, and cut short if it is long.
 std::string Excerpt(const Json& value);
