@@ -96,7 +96,7 @@ test-long: build build-races install conda-valkey
 	$(call peer,llama.cpp,$(LLAMA_PROGRAMS))
 	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m long
 
-# Every causal architecture of transformers, or those in FAMILIES. The whole writes docs/families.md.
+# Every architecture of transformers that generates text, or those in FAMILIES. The whole writes docs/families.md.
 test-families: install
 	OMP_NUM_THREADS=1 PYTHONPATH=tests/python $(BIN)/python tests/families/sweep.py --jobs $(JOBS) $(FAMILIES)
 
@@ -156,12 +156,13 @@ test-vllm: install $(VENV)/vllm/.done
 	$(VLLM_PYTEST) tests/vllm --ignore tests/vllm/gpu_runner
 
 # What it finds lands in testdata/fuzz, where test-cpp reruns it.
+FUZZERS ?= trace contract snapshot step
 fuzz: $(VENV)/.dev
 	@scripts/install-system clang libclang-rt-dev
-	cmake -B build/fuzz -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF -DKVTIDE_FUZZ=ON \
+	cmake -B build/fuzz -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=ON -DKVTIDE_FUZZ=ON \
 	  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
-	cmake --build build/fuzz -j $(JOBS) --target trace_fuzzer contract_fuzzer
-	set -e; for reader in trace contract; do \
+	cmake --build build/fuzz -j $(JOBS) --target $(FUZZERS:%=%_fuzzer)
+	set -e; for reader in $(FUZZERS); do \
 	  mkdir -p build/fuzz/$$reader; \
 	  build/fuzz/tests/fuzz/$${reader}_fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 \
 	    -artifact_prefix=testdata/fuzz/$$reader/ build/fuzz/$$reader testdata/fuzz/$$reader; \
@@ -195,6 +196,7 @@ bench: build install $(VENV)/quanto/.done bench-gpu
 	@scripts/install-system time
 	$(BIN)/python bench/replay_bench.py
 	$(BIN)/python bench/sidecar_bench.py
+	KVTIDE_TEST_PEERS=$(PEERS) $(BIN)/python bench/store_bench.py
 
 # What can be known of a GPU's speed without one.
 bench-gpu: build install $(if $(NVCC),$(VENV)/cuda/.done)

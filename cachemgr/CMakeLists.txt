@@ -48,6 +48,7 @@ add_library(kvtide_cachemgr STATIC
   setup.cc
   size.cc
   snapshot.cc
+  streams.cc
   whole_file.cc)
 target_link_libraries(kvtide_cachemgr
   PUBLIC kvtide_base

@@ -193,9 +193,6 @@ int Cache::window_tokens() const {
   return state_->layout->geometry.window_tokens;
 }
 
-absl::Status CheckUsable(const Cache& cache) {
-  return cache.state_->Use(
-      [](Sequence& /*sequence*/) { return absl::OkStatus(); });
-}
+CacheState& CacheState::Of(const Cache& cache) { return *cache.state_; }
 
 }  // namespace kvtide

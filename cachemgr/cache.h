@@ -19,7 +19,6 @@
 namespace kvtide {
 
 namespace internal {
-struct ByteSource;
 struct CacheState;
 }  // namespace internal
 
@@ -132,14 +131,9 @@ class Cache {
 
  private:
   friend class Pool;
-  friend absl::Status CheckUsable(const Cache& cache);
+  friend struct internal::CacheState;
 
   Cache(Pool pool, std::unique_ptr<internal::CacheState> state);
-  static absl::StatusOr<Cache> LoadFrom(internal::ByteSource source,
-                                        const Pool& pool,
-                                        const ExpectedModel& expected,
-                                        const std::string& backing,
-                                        std::string* note);
 
   Pool pool_;
   std::unique_ptr<internal::CacheState> state_;

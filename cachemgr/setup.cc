@@ -5,11 +5,28 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "cachemgr/cache.h"
+#include "cachemgr/internal/cache_state.h"
 #include "cachemgr/internal/checks.h"
 #include "eviction/policy.h"
 #include "kernels/formats/nvm.h"
 
 namespace kvtide {
+namespace {
+
+using internal::CacheState;
+using internal::Sequence;
+
+// Of a window in every head, with the codes that it keeps if it was promoted.
+int64_t HotBytes(const Sequence& sequence, int layer) {
+  const internal::LayerLayout& costs = sequence.layout->layers[layer];
+  const int64_t kept =
+      sequence.policy->SlotsOf(layer).warm == 0
+          ? 0
+          : costs.rung_bytes.back() + internal::kKeptEntryBytes;
+  return costs.kv_heads * (costs.rung_bytes[eviction::kHot] + kept);
+}
+
+}  // namespace
 
 std::vector<std::string> PolicyNames() {
   std::vector<std::string> names;
@@ -45,6 +62,47 @@ absl::Status CheckWithoutModel(CacheOptions options, const Pool& pool) {
   // Only the model can tell whether the budget is too small.
   options.budget = "1TiB";
   return Cache::Create(options, pool).status();
+}
+
+absl::Status CheckUsable(const Cache& cache) {
+  return CacheState::Of(cache).Use(
+      [](Sequence& /*sequence*/) { return absl::OkStatus(); });
+}
+
+int64_t MostBytesUnpinned(const Cache& cache) {
+  const auto most = [](Sequence& sequence) -> absl::StatusOr<int64_t> {
+    const internal::Layout& layout = *sequence.layout;
+    if (layout.hard_budget()) return sequence.limits.budget_bytes;
+    int64_t bytes = layout.fixed_bytes;
+    for (int l = 0; l < std::ssize(layout.layers); ++l) {
+      const auto [hot, warm] = sequence.policy->SlotsOf(l);
+      const internal::LayerLayout& layer = layout.layers[l];
+      // One window is being filled, and one may be waiting for a routing.
+      bytes +=
+          (hot + layout.geometry.RecentWindows() + 2) * HotBytes(sequence, l) +
+          warm * layer.kv_heads * layer.rung_bytes.back();
+    }
+    return bytes;
+  };
+  return CacheState::Of(cache).Use(most).value_or(0);
+}
+
+int64_t MostBytesPinned(const Cache& cache, int64_t more_tokens) {
+  const auto most = [&](Sequence& sequence) -> absl::StatusOr<int64_t> {
+    const internal::Layout& layout = *sequence.layout;
+    if (layout.hard_budget()) return 0;
+    const internal::Pins pins = sequence.table.pins();
+    // A pin of more than the budget is refused.
+    const int64_t more = std::min(
+        more_tokens <= 0 ? 0 : more_tokens / layout.geometry.window_tokens + 2,
+        sequence.limits.budget_bytes / layout.hot_window_bytes);
+    const int64_t windows = internal::CountPinned(pins, {0, INT32_MAX}) + more;
+    int64_t bytes = windows * int64_t{sizeof(internal::WindowRange)};
+    for (int l = 0; l < std::ssize(layout.layers); ++l)
+      bytes += windows * HotBytes(sequence, l);
+    return bytes;
+  };
+  return CacheState::Of(cache).Use(most).value_or(0);
 }
 
 std::string WarningAbout(const CacheOptions& options) {

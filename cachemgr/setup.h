@@ -3,6 +3,7 @@
 #ifndef KVTIDE_CACHEMGR_SETUP_H_
 #define KVTIDE_CACHEMGR_SETUP_H_
 
+#include <cstdint>
 #include <functional>
 #include <span>
 #include <string>
@@ -40,6 +41,11 @@ absl::StatusOr<Pool> PoolOnLentThreads(
 // Why a child of fork(2) cannot use the cache, for the methods that give no
 // status.
 absl::Status CheckUsable(const Cache& cache);
+
+// The most memory that a cache can come to hold is the sum of these two. It is
+// the budget, if that is hard. The second counts `more_tokens` as pinned too.
+int64_t MostBytesUnpinned(const Cache& cache);
+int64_t MostBytesPinned(const Cache& cache, int64_t more_tokens = 0);
 
 // What is allowed in the options but may be a slip; empty if there is nothing.
 std::string WarningAbout(const CacheOptions& options);

@@ -1,4 +1,4 @@
-// What snapshot.h declares, and the methods of Cache that save and load.
+// What snapshot.h declares, and all that saves or loads a Cache.
 
 #include "cachemgr/snapshot.h"
 
@@ -20,12 +20,13 @@
 #include "cachemgr/internal/snapshot/state.h"
 #include "cachemgr/internal/snapshot/stream.h"
 #include "cachemgr/internal/statistics.h"
+#include "cachemgr/streams.h"
 #include "cachemgr/whole_file.h"
 
 namespace kvtide {
 namespace {
 
-using internal::ByteSource;
+using internal::CacheState;
 using internal::Sequence;
 using internal::SnapshotReader;
 
@@ -46,15 +47,6 @@ absl::Status PrepareToSave(Sequence& sequence, absl::string_view note) {
   return absl::OkStatus();
 }
 
-absl::Status Write(internal::CacheState& state, absl::string_view note,
-                   ByteSink sink) {
-  internal::SnapshotWriter writer(sink);
-  internal::WriteHeader(state.options, note, writer);
-  internal::WriteState(*state.sequence, writer);
-  KVTIDE_RETURN_IF_ERROR(state.sequence->status());
-  return writer.Finish();
-}
-
 absl::Status CheckSameOptions(const Sequence& own,
                               const CacheOptions& options) {
   KVTIDE_ASSIGN_OR_RETURN(
@@ -70,50 +62,63 @@ absl::Status CheckSameOptions(const Sequence& own,
 
 }  // namespace
 
-absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
-  return state_->Use([&](Sequence& sequence) -> absl::StatusOr<std::string> {
+absl::Status SaveTo(const Cache& cache, absl::string_view note, ByteSink sink) {
+  CacheState& state = CacheState::Of(cache);
+  return state.Use([&](Sequence& sequence) {
     KVTIDE_RETURN_IF_ERROR(PrepareToSave(sequence, note));
-    std::string bytes;
+    internal::SnapshotWriter writer(sink);
+    internal::WriteHeader(state.options, note, writer);
+    internal::WriteState(sequence, writer);
+    KVTIDE_RETURN_IF_ERROR(sequence.status());
+    return writer.Finish();
+  });
+}
+
+absl::StatusOr<std::string> Cache::Save(absl::string_view note) const {
+  std::string bytes;
+  KVTIDE_RETURN_IF_ERROR(state_->Use([&](Sequence& sequence) {
     // Enough, unless pages are tiny, for the string not to be copied as it
     // grows.
     bytes.reserve(sequence.used_bytes() + sequence.exact.bytes() * 65 / 64 +
                   note.size());
-    KVTIDE_RETURN_IF_ERROR(Write(*state_, note, [&](absl::string_view more) {
-      bytes.append(more.data(), more.size());
-      return absl::OkStatus();
-    }));
-    return bytes;
-  });
+    return absl::OkStatus();
+  }));
+  KVTIDE_RETURN_IF_ERROR(SaveTo(*this, note, [&](absl::string_view more) {
+    bytes.append(more.data(), more.size());
+    return absl::OkStatus();
+  }));
+  return bytes;
 }
 
 absl::Status Cache::SaveFile(const std::string& path,
                              absl::string_view note) const {
-  return state_->Use([&](Sequence& sequence) {
-    KVTIDE_RETURN_IF_ERROR(PrepareToSave(sequence, note));
-    return WriteWholeFile(SnapshotFile(path), [&](ByteSink sink) {
-      return Write(*state_, note, sink);
-    });
+  return WriteWholeFile(SnapshotFile(path), [&](ByteSink sink) {
+    return SaveTo(*this, note, sink);
   });
 }
 
-absl::StatusOr<Cache> Cache::LoadFrom(ByteSource source, const Pool& pool,
-                                      const ExpectedModel& expected,
-                                      const std::string& backing,
-                                      std::string* note) {
+absl::StatusOr<Cache> LoadFrom(ByteSource source, const Pool& pool,
+                               const Loading& loading) {
   std::optional<Cache> cache;
   SnapshotHeader header;
   KVTIDE_RETURN_IF_ERROR(SnapshotReader::Read(
       std::move(source), [&](SnapshotReader& reader) -> absl::Status {
+        reader.AllowOnly(loading.most_header_bytes);
         KVTIDE_ASSIGN_OR_RETURN(header, internal::ReadHeader(reader));
+        reader.AllowOnly(INT64_MAX);
         CacheOptions& options = header.options;
-        KVTIDE_RETURN_IF_ERROR(internal::CheckModel(options, expected));
-        if (!options.backing.empty() && !backing.empty())
-          options.backing = backing;
-        KVTIDE_ASSIGN_OR_RETURN(cache, Create(options, pool));
-        return cache->state_->Use(
+        if (loading.check) KVTIDE_RETURN_IF_ERROR(loading.check(options));
+        KVTIDE_RETURN_IF_ERROR(internal::CheckModel(options, loading.expected));
+        if (!options.backing.empty() && !loading.backing.empty())
+          options.backing = loading.backing;
+        KVTIDE_ASSIGN_OR_RETURN(cache, Cache::Create(options, pool));
+        if (loading.admit) {
+          KVTIDE_RETURN_IF_ERROR(loading.admit(*cache));
+        }
+        return CacheState::Of(*cache).Use(
             [&](Sequence& sequence) { return ReadState(reader, sequence); });
       }));
-  if (note != nullptr) *note = std::move(header.note);
+  if (loading.note != nullptr) *loading.note = std::move(header.note);
   return *std::move(cache);  // NOLINT(bugprone-unchecked-optional-access)
 }
 
@@ -121,7 +126,7 @@ absl::StatusOr<Cache> Cache::Load(absl::string_view snapshot, const Pool& pool,
                                   const ExpectedModel& expected,
                                   const std::string& backing,
                                   std::string* note) {
-  return LoadFrom(ByteSource::Of(snapshot), pool, expected, backing, note);
+  return LoadFrom(ByteSource::Of(snapshot), pool, {expected, backing, note});
 }
 
 absl::StatusOr<Cache> Cache::LoadFile(const std::string& path, const Pool& pool,
@@ -129,7 +134,7 @@ absl::StatusOr<Cache> Cache::LoadFile(const std::string& path, const Pool& pool,
                                       const std::string& backing,
                                       std::string* note) {
   KVTIDE_ASSIGN_OR_RETURN(ByteSource source, ByteSource::OfFile(path));
-  return LoadFrom(std::move(source), pool, expected, backing, note);
+  return LoadFrom(std::move(source), pool, {expected, backing, note});
 }
 
 absl::Status Cache::Restore(absl::string_view snapshot) {

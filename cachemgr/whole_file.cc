@@ -81,10 +81,11 @@ absl::Status WriteWholeFile(const FileToWrite& file,
   KVTIDE_RETURN_IF_ERROR(check(opened.valid()));
   absl::Status status = fill(
       [&](absl::string_view bytes) { return check(WriteAll(opened, bytes)); });
-  if (status.ok()) {
-    status = check(fsync(opened.get()) == 0 &&
-                   std::rename(partial.c_str(), target.c_str()) == 0);
-  }
+  const auto rename = [&] {
+    return check(std::rename(partial.c_str(), target.c_str()) == 0);
+  };
+  if (status.ok()) status = check(fsync(opened.get()) == 0);
+  if (status.ok()) status = file.commit ? file.commit(rename) : rename();
   if (!status.ok()) {
     unlink(partial.c_str());
     return status;

@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -20,6 +21,8 @@ struct FileToWrite {
   std::string path;
   std::string name;  // What errors call it.
   mode_t mode = 0;   // Before the umask.
+  // If there is one, it is given the last step, which puts the file in place.
+  std::function<absl::Status(absl::FunctionRef<absl::Status()>)> commit;
 };
 
 // Writes what `fill` gives to its sink. Once this succeeds the file is on the

@@ -11,7 +11,7 @@ RUN cmake -S /source -B /build -G Ninja -DKVTIDE_CUDA=OFF \
 
 FROM debian:12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends \
-      libgrpc++1.51 libhiredis0.14 libprometheus-cpp-pull1.0 \
+      libgrpc++1.51 libhiredis0.14 libprometheus-cpp-pull1.0 libssl3 ca-certificates \
  && rm -rf /var/lib/apt/lists/* \
  && install -d -o 1000 -g 1000 /run/kvtide /var/lib/kvtide
 COPY --from=build /build/sidecar/kvtide-server /usr/local/bin/

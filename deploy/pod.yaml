@@ -14,6 +14,9 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: engine
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9464"
 spec:
   # Time for the sidecar to park what is live.
   terminationGracePeriodSeconds: 120
@@ -32,12 +35,23 @@ spec:
         - --listen=unix:/run/kvtide/kvtide.sock
         - --memory=4GiB
         - --store=/var/lib/kvtide
-        - --metrics=127.0.0.1:9464
+        # Prometheus comes to the pod's address. Keep others away with a NetworkPolicy.
+        - --metrics=0.0.0.0:9464
+        - --public-metrics
+      ports:
+        - {name: metrics, containerPort: 9464}
       startupProbe:
         exec:
-          command: [test, -S, /run/kvtide/kvtide.sock]
+          command: [kvtide-server, "--probe=unix:/run/kvtide/kvtide.sock"]
         periodSeconds: 1
-        failureThreshold: 30
+        timeoutSeconds: 3
+        failureThreshold: 60
+      livenessProbe:
+        exec:
+          command: [kvtide-server, "--probe=unix:/run/kvtide/kvtide.sock"]
+        periodSeconds: 10
+        timeoutSeconds: 3
+        failureThreshold: 6
       resources:
         limits:
           memory: 5Gi

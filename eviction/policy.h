@@ -152,6 +152,12 @@ struct Move {
   Rung rung = kHot;
 };
 
+// The windows of a head that routing leaves, beyond the recent and the pinned.
+struct Slots {
+  int64_t hot = 0;
+  int64_t warm = 0;
+};
+
 // The state of a policy for one sequence. Its decisions depend only on the
 // calls made to it, and ties break by index.
 class Policy {
@@ -191,6 +197,8 @@ class Policy {
                                   const Step& step) = 0;
 
   virtual void SetBudget(int64_t /*bytes*/) {}
+  // For Accounting::kSlots.
+  virtual Slots SlotsOf(int /*layer*/) const { return {}; }
 
   // Shows every number that the policy has learnt, to be saved or replaced.
   // Those of one name make a list. A number that a snapshot lacks stays as it

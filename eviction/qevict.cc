@@ -62,7 +62,7 @@ class QEvict final : public Policy {
     });
     std::sort(ranking.begin(), ranking.end());
 
-    const Slots slots = SlotsOf(layers_[step.layer].shape);
+    const Slots slots = SlotsOf(step.layer);
     std::vector<Move> moves;
     for (int64_t rank = 0; rank < std::ssize(ranking); ++rank) {
       Rung rung = kCold;
@@ -86,6 +86,19 @@ class QEvict final : public Policy {
                                  geometry().recent_tokens);
   }
 
+  Slots SlotsOf(int layer) const override {
+    const LayerShape& shape = layers_[layer].shape;
+    const int64_t window = geometry().window_tokens;
+    const int64_t spare_bytes = spare_tokens_ * DenseTokenBytes(shape);
+    const int64_t hot_bytes = window * DenseTokenBytes(shape);
+    // Codes, then a scale and a zero for each key channel and value token.
+    const int64_t warm_bytes =
+        shape.kv_heads * ((shape.key_dim + shape.value_dim) * window / 4 +
+                          4 * shape.key_dim + 4 * window);
+    return {(10 - warm_tenths_) * spare_bytes / (10 * hot_bytes),
+            warm_tenths_ * spare_bytes / (10 * warm_bytes)};
+  }
+
   void VisitState(VisitCount count, VisitSum /*sum*/) override {
     for (Layer& layer : layers_) {
       count("tokens_since_routing", layer.tokens_since_routing);
@@ -101,23 +114,6 @@ class QEvict final : public Policy {
     LayerShape shape;
     int64_t tokens_since_routing = 0;
   };
-
-  struct Slots {
-    int64_t hot;
-    int64_t warm;
-  };
-
-  Slots SlotsOf(const LayerShape& shape) const {
-    const int64_t window = geometry().window_tokens;
-    const int64_t spare_bytes = spare_tokens_ * DenseTokenBytes(shape);
-    const int64_t hot_bytes = window * DenseTokenBytes(shape);
-    // Codes, then a scale and a zero for each key channel and value token.
-    const int64_t warm_bytes =
-        shape.kv_heads * ((shape.key_dim + shape.value_dim) * window / 4 +
-                          4 * shape.key_dim + 4 * window);
-    return {(10 - warm_tenths_) * spare_bytes / (10 * hot_bytes),
-            warm_tenths_ * spare_bytes / (10 * warm_bytes)};
-  }
 
   int warm_tenths_;
   int64_t spare_tokens_ = 0;  // Of the budget, beyond the sinks and recent.

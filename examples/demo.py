@@ -7,7 +7,6 @@ copy of that cache.
 import argparse
 import copy
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +53,7 @@ def chat_frame(tokenizer: Any) -> list[str]:
 def read(model: Any, cache: Any, tokens: list[int], label: str) -> None:
     chunks = torch.tensor([tokens]).split(CHUNK_TOKENS, dim=1)
     for chunk in track(chunks, label, console=Console(stderr=True)):
-        model(input_ids=chunk, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        model(input_ids=chunk, cache=cache, use_cache=True, logits_to_keep=1)
 
 
 def answer(model: Any, tokenizer: Any, cache: Any, tokens: list[int]) -> str:
@@ -63,7 +62,7 @@ def answer(model: Any, tokenizer: Any, cache: Any, tokens: list[int]) -> str:
     output = model.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
-        past_key_values=copy.deepcopy(cache),
+        cache=copy.deepcopy(cache),
         max_new_tokens=ANSWER_TOKENS,
         do_sample=False,
     )
@@ -104,8 +103,6 @@ def main() -> None:
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    # It is the keyword that every supported transformers takes.
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
 
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/system.h"
 
 namespace kvtide::replay {
 
@@ -19,7 +20,7 @@ std::string HostPlatform() {
 std::string HostDevice(const std::string& device) {
   if (device != "cpu")
     return absl::StrCat(device, " beside ", HostDevice("cpu"));
-  std::ifstream facts("/proc/cpuinfo");
+  std::ifstream facts(system::kProcessorFacts);
   for (std::string line; std::getline(facts, line);) {
     if (!line.starts_with("model name")) continue;
     line.erase(0, line.find(':') + 1);

@@ -38,8 +38,7 @@ absl::Status DescriptorReceiver::Listen(const std::string& path) {
   if (std::error_code missing; std::filesystem::is_socket(path, missing)) {
     unlink(path.c_str());
   }
-  Descriptor bound(
-      socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  Descriptor bound(socket(AF_UNIX, SOCK_DGRAM, 0));
   if (!bound.valid() || bind(bound.get(), reinterpret_cast<sockaddr*>(&address),
                              sizeof(address)) != 0) {
     return absl::UnavailableError(
@@ -59,7 +58,7 @@ bool DescriptorReceiver::Receive(const Descriptor& socket) {
                     .msg_iovlen = 1,
                     .msg_control = control.data(),
                     .msg_controllen = CMSG_LEN(sizeof(int))};
-  const ssize_t size = recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
+  const ssize_t size = recvmsg(socket.get(), &message, MSG_DONTWAIT);
   if (size < 0) return false;
   const cmsghdr* rights = CMSG_FIRSTHDR(&message);
   if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) return true;

@@ -25,10 +25,23 @@ namespace {
 using grpc::ServerContext;
 using StepStream = grpc::ServerReaderWriter<v1::StepResponse, v1::StepRequest>;
 
-constexpr size_t kPieceBytes = 1 << 20;
 // A client's gRPC drops a longer message, and the code with it.
 constexpr size_t kMostStatusBytes = 1000;
 constexpr int kMostThreads = kMaxSessions * (kMaxStreamsInSession + 2);
+// A peer that has vanished is asked after this long, and dropped after twice.
+constexpr int kPingMilliseconds = 60'000;
+constexpr int kLeastClientPingMilliseconds = 5'000;
+constexpr std::chrono::seconds kProbeTimeout(2);
+
+Call CallOf(ServerContext& context) {
+  return {
+      [&context] {
+        return context.IsCancelled() || context.deadline() < WallClock::now()
+                   ? absl::CancelledError("the client has given the call up")
+                   : absl::OkStatus();
+      },
+      [&context] { context.TryCancel(); }};
+}
 
 class Service final : public v1::Sidecar::Service {
  public:
@@ -93,14 +106,9 @@ class Service final : public v1::Sidecar::Service {
       grpc::ServerWriter<v1::SnapshotPiece>* out) override {
     return Serve(*context, [&](Caller& caller) -> absl::Status {
       KVTIDE_ASSIGN_OR_RETURN(const auto slot, waiting_streams_.Take(1));
-      KVTIDE_ASSIGN_OR_RETURN(const std::string snapshot,
-                              caller.Export(in->name()));
-      v1::SnapshotPiece piece;
-      for (size_t at = 0; at < snapshot.size(); at += kPieceBytes) {
-        piece.set_data(snapshot.substr(at, kPieceBytes));
-        if (!out->Write(piece)) return absl::CancelledError("");
-      }
-      return absl::OkStatus();
+      return caller.ExportSnapshot(*in, [&](const v1::SnapshotPiece& piece) {
+        return out->Write(piece);
+      });
     });
   }
 
@@ -109,24 +117,14 @@ class Service final : public v1::Sidecar::Service {
                               v1::Nothing* /*out*/) override {
     return Serve(*context, [&](Caller& caller) -> absl::Status {
       KVTIDE_ASSIGN_OR_RETURN(const auto slot, waiting_streams_.Take(1));
-      v1::SnapshotPiece piece;
-      in->Read(&piece);
-      const std::string name = piece.name();
-      KVTIDE_RETURN_IF_ERROR(components_.snapshots.CheckName(name));
-      std::string snapshot;
-      Quota::Share room;
-      do {
-        snapshot += piece.data();
-        room = {};
-        KVTIDE_ASSIGN_OR_RETURN(room, import_room_.Take(std::ssize(snapshot)));
-      } while (in->Read(&piece));
-      return caller.Import(name, snapshot);
+      return caller.ImportSnapshot(
+          [&](v1::SnapshotPiece& piece) { return in->Read(&piece); });
     });
   }
 
  private:
   template <typename Handler>
-  grpc::Status Serve(const ServerContext& context, Handler handler) {
+  grpc::Status Serve(ServerContext& context, Handler handler) {
     const auto header = context.client_metadata().find("authorization");
     const absl::StatusOr<Tenant> tenant = tenants_.Identify(
         header == context.client_metadata().end()
@@ -134,7 +132,7 @@ class Service final : public v1::Sidecar::Service {
             : absl::string_view(header->second.data(), header->second.size()));
     absl::Status status = tenant.status();
     if (status.ok()) {
-      Caller caller(components_, *tenant);
+      Caller caller(components_, *tenant, CallOf(context));
       status = handler(caller);
     }
     components_.metrics.CountRefusal(status);
@@ -183,8 +181,6 @@ class Service final : public v1::Sidecar::Service {
   const Tenants& tenants_;
   // No lease ends these, so they must not be able to take every thread.
   Quota waiting_streams_{kMaxSessions, "stream outside a session", "try later"};
-  Quota import_room_{components_.registry.memory().limit(), "bytes for imports",
-                     "try later, or raise --memory"};
 };
 
 class RunningServer final : public GrpcServer {
@@ -213,6 +209,15 @@ class RunningServer final : public GrpcServer {
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    // Otherwise gRPC reads megabytes ahead for each import that waits its turn.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingMilliseconds);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
+                               kPingMilliseconds);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+    builder.AddChannelArgument(
+        GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+        kLeastClientPingMilliseconds);
     addresses_ = listeners.addresses;
     std::vector<int> ports(addresses_.size());
     for (size_t i = 0; i < ports.size(); ++i) {
@@ -258,6 +263,21 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
   auto server = std::make_unique<RunningServer>(components, tenants);
   KVTIDE_RETURN_IF_ERROR(server->Listen(listeners));
   return server;
+}
+
+absl::Status Probe(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  const auto stub = v1::Sidecar::NewStub(grpc::CreateCustomChannel(
+      address, grpc::InsecureChannelCredentials(), arguments));
+  grpc::ClientContext context;
+  context.set_deadline(WallClock::now() + kProbeTimeout);
+  v1::ServerInfo info;
+  const grpc::Status status = stub->GetServerInfo(&context, {}, &info);
+  if (status.ok() || status.error_code() == grpc::UNAUTHENTICATED)
+    return absl::OkStatus();
+  return absl::UnavailableError(absl::StrCat("no server answers at ", address,
+                                             ": ", status.error_message()));
 }
 
 }  // namespace kvtide::server

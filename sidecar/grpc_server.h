@@ -33,6 +33,9 @@ class GrpcServer {
   virtual std::vector<std::string> addresses() const = 0;
 };
 
+// Whether a server answers at an address that has no TLS. It needs no token.
+absl::Status Probe(const std::string& address);
+
 }  // namespace kvtide::server
 
 #endif  // KVTIDE_SIDECAR_GRPC_SERVER_H_

@@ -1,3 +1,5 @@
+// The calls on snapshots are in snapshot_handlers.cc.
+
 #include "sidecar/handlers.h"
 
 #include <memory>
@@ -6,7 +8,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
-#include "cachemgr/snapshot.h"
+#include "cachemgr/setup.h"
 #include "replay/contract/adjudicate.h"
 #include "sidecar/messages.h"
 
@@ -17,40 +19,37 @@ absl::StatusOr<Registry::ActiveSession> Caller::Enter(
   return components_.registry.Enter(tenant_, session.epoch(), session.id());
 }
 
-template <typename Use>
-absl::Status Caller::With(const v1::Handle& handle, Use use) {
+absl::Status Caller::With(
+    const v1::Handle& handle,
+    absl::FunctionRef<absl::Status(Session&, Sequence&)> use) {
   KVTIDE_ASSIGN_OR_RETURN(const Registry::ActiveSession session,
                           Enter(handle.session()));
   KVTIDE_ASSIGN_OR_RETURN(const auto sequence,
                           session->Find(handle.sequence()));
   const std::lock_guard sequence_lock(sequence->mutex);
-  if (sequence->released) return NoSuchSequence(sequence->id);
+  KVTIDE_RETURN_IF_ERROR(sequence->BeginCall(handle.round()));
   return use(*session, *sequence);
 }
 
-void Caller::Describe(const Session& session, Sequence& sequence,
-                      v1::SequenceInfo& out) {
+void Caller::Describe(const Session& session, const Sequence& sequence,
+                      const CacheStats& stats, v1::SequenceInfo& out) {
   v1::Handle& handle = *out.mutable_handle();
   handle.mutable_session()->set_epoch(components_.registry.epoch());
   handle.mutable_session()->set_id(session.id());
   handle.set_sequence(sequence.id);
-  ToMessage(sequence.CollectStats(), *out.mutable_stats());
+  ToMessage(stats, *out.mutable_stats());
   out.set_last_step(sequence.last_step);
   out.set_rescue_name(sequence.rescue_name);
 }
 
-template <typename Make>
-absl::Status Caller::Admit(Session& session, const Cache& like, Make make,
-                           v1::SequenceInfo& out) {
-  KVTIDE_ASSIGN_OR_RETURN(Sequence::Reservation reservation,
-                          components_.registry.Reserve(like));
-  ToMessage(like.options(), *out.mutable_options());
-  absl::StatusOr<Cache> cache = make();
-  KVTIDE_RETURN_IF_ERROR(cache.status());
-  Describe(session,
-           *components_.registry.Admit(session, std::move(reservation),
-                                       *std::move(cache)),
-           out);
+absl::Status Caller::Admit(Session& session, Reservation reservation,
+                           Cache cache, v1::SequenceInfo& out) {
+  // Nobody would ever release a sequence whose handle came too late.
+  KVTIDE_RETURN_IF_ERROR(call_.wanted());
+  ToMessage(cache.options(), *out.mutable_options());
+  const auto sequence = components_.registry.Admit(
+      session, std::move(reservation), std::move(cache));
+  Describe(session, *sequence, sequence->RecentStats(), out);
   return absl::OkStatus();
 }
 
@@ -99,14 +98,19 @@ absl::Status Caller::Create(const v1::CreateRequest& in,
       const CacheOptions options,
       FromMessage(in.options(), components_.registry.options().backing));
   KVTIDE_ASSIGN_OR_RETURN(Cache cache, Cache::Create(options, session->pool()));
-  return Admit(
-      *session, cache, [&] { return std::move(cache); }, out);
+  KVTIDE_ASSIGN_OR_RETURN(
+      Reservation reservation,
+      Reservation::Take(session->quotas(), Needs::Of(cache)));
+  return Admit(*session, std::move(reservation), std::move(cache), out);
 }
 
 absl::Status Caller::Fork(const v1::Handle& in, v1::SequenceInfo& out) {
-  return With(in, [&](Session& session, Sequence& sequence) {
-    return Admit(
-        session, sequence.cache, [&] { return sequence.cache.Fork(); }, out);
+  return With(in, [&](Session& session, Sequence& sequence) -> absl::Status {
+    KVTIDE_ASSIGN_OR_RETURN(
+        Reservation reservation,
+        Reservation::Take(session.quotas(), Needs::Of(sequence.cache)));
+    KVTIDE_ASSIGN_OR_RETURN(Cache fork, sequence.cache.Fork());
+    return Admit(session, std::move(reservation), std::move(fork), out);
   });
 }
 
@@ -119,7 +123,12 @@ absl::Status Caller::Truncate(const v1::TruncateRequest& in,
 
 absl::Status Caller::Pin(const v1::PinRequest& in, v1::Nothing& /*out*/) {
   return With(in.handle(), [&](Session&, Sequence& sequence) {
-    return sequence.cache.Pin(in.start(), in.end());
+    Cache& cache = sequence.cache;
+    const int64_t tokens =
+        0 <= in.start() && in.start() <= in.end() ? in.end() - in.start() : 0;
+    return sequence.reservation.Change(cache, Needs::Of(cache, tokens), [&] {
+      return cache.Pin(in.start(), in.end());
+    });
   });
 }
 
@@ -131,8 +140,18 @@ absl::Status Caller::Unpin(const v1::PinRequest& in, v1::Nothing& /*out*/) {
 
 absl::Status Caller::SetBudget(const v1::SetBudgetRequest& in,
                                v1::Nothing& /*out*/) {
-  return With(in.handle(), [&](Session&, Sequence& sequence) {
-    return components_.registry.SetBudget(sequence, in.budget());
+  return With(in.handle(), [&](Session&, Sequence& sequence) -> absl::Status {
+    Cache& cache = sequence.cache;
+    CacheOptions options = cache.options();
+    options.budget = in.budget();
+    KVTIDE_RETURN_IF_ERROR(CheckWithinLimits(options));
+    // An empty cache tells what the budget comes to.
+    KVTIDE_ASSIGN_OR_RETURN(const Cache like,
+                            Cache::Create(options, cache.pool()));
+    Needs wanted = Needs::Of(like);
+    wanted.memory_bytes += MostBytesPinned(cache);
+    return sequence.reservation.Change(
+        cache, wanted, [&] { return cache.SetBudget(in.budget()); });
   });
 }
 
@@ -154,7 +173,7 @@ absl::Status Caller::Release(const v1::Handle& in, v1::Nothing& /*out*/) {
 
 absl::Status Caller::GetSequence(const v1::Handle& in, v1::SequenceInfo& out) {
   return With(in, [&](Session& session, Sequence& sequence) {
-    Describe(session, sequence, out);
+    Describe(session, sequence, sequence.CollectStats(), out);
     ToMessage(sequence.cache.options(), *out.mutable_options());
     return absl::OkStatus();
   });
@@ -194,78 +213,11 @@ absl::Status Caller::ListSequences(const v1::Nothing& /*in*/,
   for (const auto& session : components_.registry.LiveSessions()) {
     if (session->tenant() != tenant_) continue;
     for (const auto& sequence : session->sequences()) {
-      Describe(*session, *sequence, *out.add_sequences());
+      Describe(*session, *sequence, sequence->RecentStats(),
+               *out.add_sequences());
     }
   }
   return absl::OkStatus();
-}
-
-absl::Status Caller::Park(const v1::ParkRequest& in, v1::Nothing& /*out*/) {
-  return With(
-      in.handle(), [&](Session& session, Sequence& sequence) -> absl::Status {
-        KVTIDE_RETURN_IF_ERROR(components_.snapshots.CheckName(in.name()));
-        KVTIDE_RETURN_IF_ERROR(CheckAtMost(
-            "the size of note", std::ssize(in.note()), kMaxNoteBytes));
-        KVTIDE_ASSIGN_OR_RETURN(const auto snapshot,
-                                sequence.cache.Save(in.note()));
-        KVTIDE_RETURN_IF_ERROR(
-            components_.snapshots.Put(tenant_, in.name(), snapshot));
-        if (!in.keep()) session.Remove(sequence);
-        return absl::OkStatus();
-      });
-}
-
-absl::StatusOr<std::string> Caller::Export(const std::string& name) {
-  components_.registry.AwaitRescue(tenant_, name);
-  return components_.snapshots.Get(tenant_, name);
-}
-
-absl::Status Caller::Import(const std::string& name,
-                            const std::string& snapshot) {
-  KVTIDE_ASSIGN_OR_RETURN(const SnapshotHeader header,
-                          ReadSnapshotHeader(snapshot));
-  KVTIDE_RETURN_IF_ERROR(
-      CheckAtMost("the size of note", std::ssize(header.note), kMaxNoteBytes));
-  return components_.snapshots.Put(tenant_, name, snapshot);
-}
-
-absl::Status Caller::Resume(const v1::ResumeRequest& in,
-                            v1::ResumeResponse& out) {
-  KVTIDE_ASSIGN_OR_RETURN(const Registry::ActiveSession session,
-                          Enter(in.session()));
-  ExpectedModel expected;
-  if (in.has_model_id()) expected.model_id = in.model_id();
-  KVTIDE_ASSIGN_OR_RETURN(expected.layers, FromMessage(in.layers()));
-  KVTIDE_ASSIGN_OR_RETURN(const std::string snapshot, Export(in.name()));
-  KVTIDE_ASSIGN_OR_RETURN(SnapshotHeader header, ReadSnapshotHeader(snapshot));
-  KVTIDE_RETURN_IF_ERROR(CheckWithinLimits(header.options));
-  KVTIDE_ASSIGN_OR_RETURN(Cache cache,
-                          Cache::Load(snapshot, session->pool(), expected,
-                                      components_.registry.options().backing));
-  // An earlier release rescued a sequence just as its client had left it.
-  if (in.name().starts_with(kRescuePrefix)) UndoHalfStep(cache);
-  out.set_note(std::move(header.note));
-  return Admit(
-      *session, cache, [&] { return std::move(cache); },
-      *out.mutable_sequence());
-}
-
-absl::Status Caller::ListSnapshots(const v1::Nothing& /*in*/,
-                                   v1::SnapshotList& out) {
-  KVTIDE_ASSIGN_OR_RETURN(const auto entries,
-                          components_.snapshots.List(tenant_));
-  for (const auto& [name, bytes, time_left] : entries) {
-    v1::SnapshotList::Entry& entry = *out.add_snapshots();
-    entry.set_name(name);
-    entry.set_bytes(bytes);
-    entry.set_expires_in_ms(time_left.count());
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Caller::DeleteSnapshot(const v1::SnapshotName& in,
-                                    v1::Nothing& /*out*/) {
-  return components_.snapshots.Delete(tenant_, in.name());
 }
 
 absl::Status Caller::Adjudicate(const v1::AdjudicateRequest& in,

@@ -1,4 +1,4 @@
-// The unary calls of sidecar.proto, with nothing of gRPC in them.
+// The calls of sidecar.proto, but for steps, with nothing of gRPC in them.
 
 #ifndef KVTIDE_SIDECAR_HANDLERS_H_
 #define KVTIDE_SIDECAR_HANDLERS_H_
@@ -6,11 +6,13 @@
 #include <string>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kvtide/v1/sidecar.pb.h"
 #include "sidecar/descriptor_receiver.h"
 #include "sidecar/registry.h"
-#include "sidecar/snapshot_store.h"
+#include "sidecar/stores/snapshot_store.h"
+#include "sidecar/turns.h"
 
 namespace kvtide::server {
 
@@ -20,14 +22,18 @@ struct Components {
   SnapshotStore& snapshots;
   DescriptorReceiver& descriptors;
   Metrics& metrics;
+  Turns& parks;         // And resumes.
+  Turns& streams;       // Imports and exports.
   v1::ServerInfo info;  // The part of it that never changes.
 };
 
 // One call by one tenant.
 class Caller {
  public:
-  Caller(const Components& components, Tenant tenant)
-      : components_(components), tenant_(std::move(tenant)) {}
+  Caller(const Components& components, Tenant tenant, Call call)
+      : components_(components),
+        tenant_(std::move(tenant)),
+        call_(std::move(call)) {}
 
   absl::Status GetServerInfo(const v1::Nothing& in, v1::ServerInfo& out);
   absl::Status OpenSession(const v1::Nothing& in, v1::Lease& out);
@@ -53,24 +59,27 @@ class Caller {
   absl::Status Adjudicate(const v1::AdjudicateRequest& in,
                           v1::ContractResult& out);
 
-  // For the streaming calls.
+  // `send` and `receive` give false once the stream has ended.
+  absl::Status ExportSnapshot(
+      const v1::SnapshotName& in,
+      absl::FunctionRef<bool(const v1::SnapshotPiece&)> send);
+  absl::Status ImportSnapshot(
+      absl::FunctionRef<bool(v1::SnapshotPiece&)> receive);
+
   absl::StatusOr<Registry::ActiveSession> Enter(const v1::Session& session);
-  absl::StatusOr<std::string> Export(const std::string& name);
-  absl::Status Import(const std::string& name, const std::string& snapshot);
 
  private:
-  // Calls `use(session, sequence)` with the sequence's mutex held.
-  template <typename Use>
-  absl::Status With(const v1::Handle& handle, Use use);
-  // Reserves the room for a cache `like` that one, which `make` then gives.
-  template <typename Make>
-  absl::Status Admit(Session& session, const Cache& like, Make make,
+  // Calls `use` with the sequence's mutex held.
+  absl::Status With(const v1::Handle& handle,
+                    absl::FunctionRef<absl::Status(Session&, Sequence&)> use);
+  absl::Status Admit(Session& session, Reservation reservation, Cache cache,
                      v1::SequenceInfo& out);
-  void Describe(const Session& session, Sequence& sequence,
-                v1::SequenceInfo& out);
+  void Describe(const Session& session, const Sequence& sequence,
+                const CacheStats& stats, v1::SequenceInfo& out);
 
   const Components& components_;
   const Tenant tenant_;
+  const Call call_;
 };
 
 }  // namespace kvtide::server

@@ -13,12 +13,21 @@ namespace kvtide::server {
 
 // No label holds a tenant or a name. Thread-safe.
 struct Metrics {
-  void CountRefusal(const absl::Status& status) {
-    if (status.ok()) return;
-    refusals.Add({{"code", absl::StatusCodeToString(status.code())}})
-        .Increment();
+  // Every counter is there from the start, so that a rate sees its first rise.
+  Metrics() {
+    for (int code = 1;
+         code <= static_cast<int>(absl::StatusCode::kUnauthenticated); ++code) {
+      Refusals(static_cast<absl::StatusCode>(code));
+    }
   }
 
+  void CountRefusal(const absl::Status& status) {
+    if (!status.ok()) Refusals(status.code()).Increment();
+  }
+
+  prometheus::Counter& Refusals(absl::StatusCode code) {
+    return refusals.Add({{"code", absl::StatusCodeToString(code)}});
+  }
   prometheus::Family<prometheus::Gauge>& Gauges(const char* name,
                                                 const char* help) {
     return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
@@ -47,10 +56,24 @@ struct Metrics {
       Gauges("kvtide_sequences", "Live sequences").Add({});
   prometheus::Family<prometheus::Counter>& moves =
       Counters("kvtide_moves_total", "Windows demoted, promoted or recalled");
+  prometheus::Counter& demotions = moves.Add({{"kind", "demotion"}});
+  prometheus::Counter& promotions = moves.Add({{"kind", "promotion"}});
+  prometheus::Counter& recalls = moves.Add({{"kind", "recall"}});
   prometheus::Family<prometheus::Counter>& refusals =
       Counters("kvtide_refusals_total", "Calls and steps that failed, by code");
   prometheus::Family<prometheus::Counter>& rescues =
       Counters("kvtide_rescues_total", "Sequences that outlived their session");
+  prometheus::Counter& parked = rescues.Add({{"outcome", "parked"}});
+  prometheus::Counter& dropped = rescues.Add({{"outcome", "dropped"}});
+  prometheus::Gauge& store_up =
+      Gauges("kvtide_store_up", "Whether the store answers").Add({});
+  prometheus::Gauge& store_bytes =
+      Gauges("kvtide_store_bytes", "Bytes of snapshots in the store").Add({});
+  prometheus::Gauge& snapshots =
+      Gauges("kvtide_snapshots", "Snapshots in the store").Add({});
+  prometheus::Counter& evictions =
+      Counters("kvtide_evictions_total", "Expendable snapshots that gave way")
+          .Add({});
   prometheus::Histogram& step_seconds =
       prometheus::BuildHistogram()
           .Name("kvtide_step_seconds")

@@ -3,10 +3,8 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <deque>
-#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -17,8 +15,9 @@
 #include "absl/status/statusor.h"
 #include "sidecar/limits.h"
 #include "sidecar/metrics.h"
+#include "sidecar/rescuer.h"
+#include "sidecar/reservation.h"
 #include "sidecar/session.h"
-#include "sidecar/snapshot_store.h"
 
 namespace kvtide::server {
 
@@ -44,7 +43,7 @@ class Registry {
 
   const RegistryOptions& options() const { return options_; }
   uint64_t epoch() const { return epoch_; }
-  Quota& memory() { return memory_; }
+  const Quota& memory() const { return quotas_.memory; }
   Quota& retry_room() { return retry_room_; }
 
   absl::StatusOr<uint64_t> Open(const Tenant& tenant);
@@ -53,26 +52,19 @@ class Registry {
                                       uint64_t id);
   void Close(Session& session);
 
-  // Reserves the room for a cache like this one.
-  absl::StatusOr<Sequence::Reservation> Reserve(const Cache& cache);
-  // Changes a budget and its reservation, or neither. The caller holds the
-  // sequence's mutex.
-  absl::Status SetBudget(Sequence& sequence, const std::string& budget);
-  std::shared_ptr<Sequence> Admit(Session& session,
-                                  Sequence::Reservation reservation,
+  std::shared_ptr<Sequence> Admit(Session& session, Reservation reservation,
                                   Cache cache);
 
   // Those whose lease has not run out.
   std::vector<std::shared_ptr<Session>> LiveSessions();
 
-  // Ends the sessions whose lease has run out, and parks their sequences. If
-  // the store fails, it tries again for a while. Only one thread may call these
-  // two.
+  // Ends the sessions whose lease has run out, and has their sequences parked.
   void Reap();
   // Ends all, and tells whether nothing was lost that a store could have kept.
   bool Stop();
-  // Returns once no sequence is about to be parked under that name, or soon.
-  void AwaitRescue(const Tenant& tenant, const std::string& name);
+  // If that is the rescue name of a sequence whose session has ended, parks it
+  // before the others.
+  absl::Status RescueFirst(const Tenant& tenant, const std::string& name);
 
   void UpdateGauges();
 
@@ -85,37 +77,26 @@ class Registry {
     int active_calls = 0;
   };
 
-  struct Ended {
-    std::shared_ptr<Session> session;
-    Clock::time_point next_try;
-    int tries_left = 0;
-  };
-
-  // These two need the lock.
+  // It needs the lock.
   void EndOverdue(Clock::time_point now);
-  bool AwaitsRescue(const Tenant& tenant, const std::string& name) const;
-
-  bool Rescue(Session& session, bool last_try);
 
   const RegistryOptions options_;
-  SnapshotStore& snapshots_;
   Metrics& metrics_;
-  Quota memory_;
-  Quota disk_{options_.backing_bytes, "bytes of the server's backing directory",
-              "lower backing_limit, park a sequence or raise --backing-size"};
+  Quotas quotas_{options_.memory_bytes, options_.backing_bytes};
   Quota retry_room_{kRetryBytes, "bytes", ""};
-  Quota session_slots_{kMaxSessions, "session", "close one"};
-  Quota sequence_slots_{kMaxSequences, "sequence", "release one"};
   std::atomic<uint64_t> last_sequence_ = 0;
   uint64_t epoch_ = 0;
 
   std::mutex mutex_;
-  std::condition_variable rescued_;
   std::random_device random_;
+  std::map<std::string, Quotas> tenant_quotas_;
   std::map<uint64_t, Leased> leased_;
-  std::list<Ended> ended_;
-  // The latest sessions that ran out, so that their clients can be told.
-  std::deque<std::pair<uint64_t, Tenant>> expired_;
+  std::vector<std::shared_ptr<Session>> to_disconnect_;
+  // The latest sessions that ran out, with their tenants, so that their clients
+  // can be told.
+  std::deque<std::pair<uint64_t, std::string>> expired_;
+
+  Rescuer rescuer_;
 };
 
 }  // namespace kvtide::server

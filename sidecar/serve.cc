@@ -8,14 +8,18 @@
 #include <csignal>
 #include <exception>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "base/status_macros.h"
+#include "base/system.h"
 #include "cachemgr/size.h"
 #include "replay/io/files.h"
 #include "replay/io/text.h"
@@ -26,7 +30,8 @@
 namespace kvtide::server {
 namespace {
 
-constexpr std::chrono::minutes kSweepInterval(10);
+constexpr milliseconds kReapInterval(50);
+constexpr milliseconds kStoreInterval(1000);
 
 absl::StatusOr<milliseconds> ParseTime(absl::string_view flag,
                                        const std::string& text) {
@@ -51,11 +56,15 @@ absl::StatusOr<std::string> ReadSecret(const std::string& path) {
   return text;
 }
 
-absl::StatusOr<Tenants> ReadTenants(const std::string& path) {
-  if (path.empty()) return Tenants();
-  KVTIDE_ASSIGN_OR_RETURN(const std::string text, ReadSecret(path));
-  absl::StatusOr<Tenants> tenants = Tenants::Parse(text);
-  KVTIDE_RETURN_IF_ERROR(replay::About(path, tenants.status()));
+absl::StatusOr<Tenants> ReadTenants(const Flags& flags) {
+  const absl::StatusOr<Allowance> usual =
+      Allowance::Parse(flags.tenant_quota, {});
+  KVTIDE_RETURN_IF_ERROR(replay::About("--tenant-quota", usual.status()));
+  Tenants tenants(*usual);
+  if (flags.token_file.empty()) return tenants;
+  KVTIDE_ASSIGN_OR_RETURN(const std::string text, ReadSecret(flags.token_file));
+  KVTIDE_RETURN_IF_ERROR(
+      replay::About(flags.token_file, tenants.AddTokens(text)));
   return tenants;
 }
 
@@ -75,21 +84,29 @@ absl::StatusOr<Listeners> CheckListeners(const Flags& flags) {
                      " is beyond loopback, which needs --tls-cert, --tls-key "
                      "and --token-file"));
   }
-  if (!flags.metrics.empty() && !IsLoopback(flags.metrics).value_or(false)) {
+  if (!flags.metrics.empty() && !flags.public_metrics &&
+      !IsLoopback(flags.metrics).value_or(false)) {
     return absl::InvalidArgumentError(
-        "--metrics has no TLS or tokens, so it must be like 127.0.0.1:9464");
+        "--metrics has no TLS or tokens, so it must be like 127.0.0.1:9464, "
+        "unless you give --public-metrics");
   }
   KVTIDE_ASSIGN_OR_RETURN(listeners.certificate, ReadSecret(flags.tls_cert));
   KVTIDE_ASSIGN_OR_RETURN(listeners.key, ReadSecret(flags.tls_key));
   return listeners;
 }
 
-absl::StatusOr<std::unique_ptr<Store>> OpenStore(const std::string& where,
+// Null for none.
+absl::StatusOr<std::unique_ptr<Store>> OpenStore(StoreOptions options,
                                                  milliseconds time_to_live) {
-  if (where.empty()) return nullptr;
-  return absl::StrContains(where, "://")
-             ? OpenValkeyStore(where, time_to_live)
-             : OpenDirectoryStore(where, time_to_live);
+  options.time_to_live = time_to_live;
+  if (absl::StrContains(options.where, "://")) return OpenValkeyStore(options);
+  if (options.may_evict || !options.ca_file.empty() ||
+      !options.certificate_file.empty()) {
+    return absl::InvalidArgumentError(
+        "--store-may-evict, --store-ca-file and --store-cert are for Valkey, "
+        "which --store does not name");
+  }
+  return options.where.empty() ? nullptr : OpenDirectoryStore(options);
 }
 
 // Empty for none.
@@ -156,18 +173,35 @@ absl::StatusOr<std::unique_ptr<prometheus::Exposer>> Expose(
   }
 }
 
-// This thread reaps, between its looks for a signal.
-void MaintainUntil(const sigset_t& signals, const Components& components) {
-  constexpr timespec kTick = {.tv_nsec = 50'000'000};
-  auto next_sweep = std::chrono::steady_clock::now();
-  while (sigtimedwait(&signals, nullptr, &kTick) < 0) {
+// Does `work` again and again, until the thread is destroyed.
+std::jthread Every(milliseconds pause, std::function<void()> work) {
+  return std::jthread(
+      [pause, work = std::move(work)](const std::stop_token& stop) {
+        absl::Notification stopped;
+        const std::stop_callback tell(stop, [&] { stopped.Notify(); });
+        while (!stopped.WaitForNotificationWithTimeout(absl::FromChrono(pause)))
+          work();
+      });
+}
+
+// The store has a thread to itself, as it may keep that waiting.
+void MaintainUntil(const sigset_t& signals, const Components& components,
+                   std::unique_ptr<GrpcServer> server) {
+  const std::jthread reaper = Every(kReapInterval, [&] {
     components.descriptors.Poll();
     components.registry.Reap();
-    if (std::chrono::steady_clock::now() < next_sweep) continue;
-    next_sweep += kSweepInterval;
-    // Listing clears what has expired.
-    components.snapshots.List("").IgnoreError();
-  }
+    components.streams.CancelStalled(components.registry.options().lease);
+  });
+  const std::jthread keeper =
+      Every(kStoreInterval, [&, was_up = true]() mutable {
+        const absl::Status status = components.snapshots.Maintain();
+        if (std::exchange(was_up, status.ok()) == status.ok()) return;
+        Log(status.ok() ? "the store answers again" : status.message());
+      });
+  int signal = 0;
+  sigwait(&signals, &signal);
+  Log("stopping");
+  server.reset();
 }
 
 }  // namespace
@@ -181,10 +215,11 @@ absl::StatusOr<int> Serve(const Flags& flags) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   umask(S_IRWXG | S_IRWXO);
+  system::UseFewHeaps();
 
   KVTIDE_ASSIGN_OR_RETURN(v1::ServerInfo info, InfoFrom(flags));
   KVTIDE_ASSIGN_OR_RETURN(const Listeners listeners, CheckListeners(flags));
-  KVTIDE_ASSIGN_OR_RETURN(const Tenants tenants, ReadTenants(flags.token_file));
+  KVTIDE_ASSIGN_OR_RETURN(const Tenants tenants, ReadTenants(flags));
   std::vector<Descriptor> claims;
   DescriptorReceiver descriptors;
   for (const std::string& address : listeners.addresses) {
@@ -196,15 +231,18 @@ absl::StatusOr<int> Serve(const Flags& flags) {
   }
   KVTIDE_ASSIGN_OR_RETURN(
       auto store, OpenStore(flags.store, milliseconds(info.snapshot_ttl_ms())));
-  SnapshotStore snapshots(std::move(store), info.store_bytes());
   Metrics metrics;
+  SnapshotStore snapshots(std::move(store), info.store_bytes(), metrics);
+  KVTIDE_RETURN_IF_ERROR(snapshots.Maintain());
   Registry registry({info.memory_bytes(), milliseconds(info.lease_ms()),
                      flags.pool, BackingDirectory(flags), info.backing_bytes()},
                     snapshots, metrics);
   info.set_epoch(registry.epoch());
   info.set_store(snapshots.kind());
+  Turns parks(kMaxParksAndResumes);
+  Turns streams(kMaxImportsAndExports);
   const Components components = {registry, snapshots, descriptors, metrics,
-                                 info};
+                                 parks,    streams,   info};
 
   const auto collector = std::make_shared<MetricsCollector>(components);
   KVTIDE_ASSIGN_OR_RETURN(const auto exposer, Expose(flags.metrics, collector));
@@ -214,9 +252,7 @@ absl::StatusOr<int> Serve(const Flags& flags) {
     Log("listening on ", address);
   Log("ready: kvtide ", info.version(), ", ", FormatBytes(info.memory_bytes()),
       ", ", info.kernels(), " kernels, store: ", info.store());
-  MaintainUntil(signals, components);
-  Log("stopping");
-  server.reset();
+  MaintainUntil(signals, components, std::move(server));
   return registry.Stop() ? 0 : 1;
 }
 

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "cachemgr/options.h"
+#include "sidecar/stores/store.h"
 
 namespace kvtide::server {
 
@@ -14,15 +15,17 @@ struct Flags {
   std::vector<std::string> listen;
   std::string memory = "1GiB";
   std::string lease = "30s";
-  std::string store;
+  StoreOptions store;  // But for its time to live.
   std::string store_size = "16GiB";
   std::string ttl = "24h";
   std::string backing;
   std::string backing_size = "64GiB";
   std::string token_file;
+  std::string tenant_quota;
   std::string tls_cert;
   std::string tls_key;
   std::string metrics;
+  bool public_metrics = false;
   PoolOptions pool;
 };
 

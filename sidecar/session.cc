@@ -8,10 +8,16 @@
 
 namespace kvtide::server {
 
+namespace {
+
+constexpr std::chrono::milliseconds kStatsLife(100);
+
 absl::Status NoSuchSequence(uint64_t id) {
   return absl::NotFoundError(absl::StrCat("the session has no sequence ", id,
                                           "; it may be parked or released"));
 }
+
+}  // namespace
 
 void UndoHalfStep(Cache& cache) {
   const CacheStats stats = cache.stats();
@@ -30,20 +36,42 @@ Sequence::Sequence(uint64_t id, std::string rescue_name,
       last_stats_(this->cache.stats()) {}
 
 CacheStats Sequence::CollectStats() {
+  const CacheStats now = cache.stats();
+  collected_at_ = std::chrono::steady_clock::now();
   const std::lock_guard lock(stats_mutex_);
-  const CacheStats before = std::exchange(last_stats_, cache.stats());
+  const CacheStats before = std::exchange(last_stats_, now);
   // A reset takes the counts back to zero.
   const auto since = [&](int64_t CacheStats::*count) {
     return std::max<double>(0, last_stats_.*count - before.*count);
   };
-  for (const auto& [kind, count] :
-       {std::pair("demotion", &CacheStats::demotions),
-        {"promotion", &CacheStats::promotions},
-        {"recall", &CacheStats::recalls}}) {
-    metrics_.moves.Add({{"kind", kind}}).Increment(since(count));
-  }
+  metrics_.demotions.Increment(since(&CacheStats::demotions));
+  metrics_.promotions.Increment(since(&CacheStats::promotions));
+  metrics_.recalls.Increment(since(&CacheStats::recalls));
   metrics_.backing_faults.Increment(since(&CacheStats::backing_faults));
   return last_stats_;
+}
+
+void Sequence::RefreshStats() {
+  if (std::chrono::steady_clock::now() - collected_at_ > kStatsLife)
+    CollectStats();
+}
+
+CacheStats Sequence::RecentStats() {
+  if (const std::unique_lock idle(mutex, std::try_to_lock); idle)
+    return CollectStats();
+  const std::lock_guard lock(stats_mutex_);
+  return last_stats_;
+}
+
+absl::Status Sequence::BeginCall(uint64_t round) {
+  if (released) return NoSuchSequence(id);
+  if (round < round_) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the call is of round ", round,
+                     ", but its client has gone on to ", round_));
+  }
+  round_ = round;
+  return absl::OkStatus();
 }
 
 void Session::Add(const std::shared_ptr<Sequence>& sequence) {

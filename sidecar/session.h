@@ -4,6 +4,7 @@
 #define KVTIDE_SIDECAR_SESSION_H_
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -20,29 +21,33 @@
 #include "cachemgr/cache.h"
 #include "sidecar/limits.h"
 #include "sidecar/metrics.h"
+#include "sidecar/reservation.h"
 #include "sidecar/shared_memory.h"
-#include "sidecar/snapshot_store.h"
+#include "sidecar/tenants.h"
 
 namespace kvtide::server {
 
 struct Sequence {
-  // The room that it takes on the server, which goes back after its pages do.
-  struct Reservation {
-    Quota::Share slot;
-    Quota::Share memory;
-    Quota::Share disk;
-  };
-
   Sequence(uint64_t id, std::string rescue_name, Reservation reservation,
            Cache cache, Metrics& metrics);
   ~Sequence() { CollectStats(); }
 
   // The cache's statistics. Its moves since the last call go to the metrics.
   CacheStats CollectStats();
+  // The same, unless that was done a moment ago.
+  void RefreshStats();
+  // It never waits: a busy sequence gives those from before its present work.
+  // The caller does not hold the mutex, as it does for the two above.
+  CacheStats RecentStats();
+
+  // Refuses a call if the sequence is gone, or if its client has given the call
+  // up; see Handle in sidecar.proto. The caller holds the mutex.
+  absl::Status BeginCall(uint64_t round);
 
   const uint64_t id;
   const std::string rescue_name;
-  Reservation reservation;  // It changes only under the mutex.
+  // It changes only under the mutex, and goes back after the pages do.
+  Reservation reservation;
   Cache cache;
   std::atomic<uint64_t> last_step = 0;
 
@@ -55,6 +60,8 @@ struct Sequence {
 
  private:
   Metrics& metrics_;
+  uint64_t round_ = 0;
+  std::chrono::steady_clock::time_point collected_at_;
   std::mutex stats_mutex_;
   CacheStats last_stats_;
 };
@@ -65,14 +72,17 @@ class Session : public std::enable_shared_from_this<Session> {
  public:
   using Streams = std::list<std::function<void()>>;
 
-  Session(uint64_t id, Tenant tenant, Pool pool, Quota::Share slot)
+  Session(uint64_t id, Tenant tenant, Quotas& quotas, Pool pool,
+          Quota::Share slot)
       : id_(id),
         tenant_(std::move(tenant)),
+        quotas_(quotas),
         pool_(std::move(pool)),
         slot_(std::move(slot)) {}
 
   uint64_t id() const { return id_; }
   const Tenant& tenant() const { return tenant_; }
+  Quotas& quotas() const { return quotas_; }
   const Pool& pool() const { return pool_; }
 
   void Add(const std::shared_ptr<Sequence>& sequence);
@@ -95,6 +105,7 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   const uint64_t id_;
   const Tenant tenant_;
+  Quotas& quotas_;
   const Pool pool_;
   const Quota::Share slot_;
 
@@ -104,8 +115,6 @@ class Session : public std::enable_shared_from_this<Session> {
   Streams streams_;
   bool disconnected_ = false;
 };
-
-absl::Status NoSuchSequence(uint64_t id);
 
 // Evens out the layers of a cache whose client stopped between two of them.
 // If it cannot, that is logged, and the cache stays as it is.

@@ -1,28 +1,20 @@
 #include "sidecar/shared_memory.h"
 
-#include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include <cerrno>
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
+#include "base/system.h"
 #include "sidecar/limits.h"
 
 namespace kvtide::server {
 
 absl::StatusOr<Region> MapRegion(const Descriptor& file) {
-  // Either of these could otherwise end in SIGBUS: a file that shrinks, and one
-  // of huge pages that has holes.
-  const int seals = fcntl(file.get(), F_GET_SEALS);
-  struct statfs system = {};
   struct stat facts = {};
-  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 ||
-      fstatfs(file.get(), &system) != 0 || system.f_type != TMPFS_MAGIC ||
-      fstat(file.get(), &facts) != 0) {
+  if (!system::IsSealedMemory(file) || fstat(file.get(), &facts) != 0) {
     return absl::InvalidArgumentError(
         "shared memory must be a plain memfd with F_SEAL_SHRINK");
   }

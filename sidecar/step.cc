@@ -102,9 +102,11 @@ absl::Status Prepare(const Session& session,
 }
 
 // Whether the step is a new one. If it is the last again, gives its output.
-absl::StatusOr<bool> IsNew(uint64_t step, PendingEntry& item) {
-  const Sequence& sequence = *item.sequence;
-  if (sequence.released) return NoSuchSequence(sequence.id);
+absl::StatusOr<bool> IsNew(const v1::StepRequest::Entry& entry,
+                           PendingEntry& item) {
+  Sequence& sequence = *item.sequence;
+  KVTIDE_RETURN_IF_ERROR(sequence.BeginCall(entry.round()));
+  const uint64_t step = entry.step();
   if (step == sequence.last_step + 1) return true;
   if (step == 0 || step != sequence.last_step) {
     return absl::FailedPreconditionError(
@@ -125,6 +127,7 @@ absl::StatusOr<bool> IsNew(uint64_t step, PendingEntry& item) {
 void Commit(PendingEntry& item, Quota& retry_room) {
   Sequence& sequence = *item.sequence;
   ++sequence.last_step;
+  sequence.RefreshStats();
   sequence.last_output.reset();
   sequence.last_output_room = {};
   if (auto room = retry_room.Take(std::ssize(item.output)); room.ok()) {
@@ -158,8 +161,7 @@ absl::StatusOr<v1::StepResponse> RunStep(Session& session,
   std::vector<AttendRequest> batch;
   for (const auto& [id, i] : entries) {
     locks.emplace_back(items[i].sequence->mutex);
-    const absl::StatusOr<bool> is_new =
-        IsNew(request.entries(i).step(), items[i]);
+    const absl::StatusOr<bool> is_new = IsNew(request.entries(i), items[i]);
     items[i].status = is_new.status();
     if (!is_new.value_or(false)) continue;
     fresh.push_back(&items[i]);

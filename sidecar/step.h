@@ -3,8 +3,8 @@
 
 #include "absl/status/statusor.h"
 #include "kvtide/v1/sidecar.pb.h"
-#include "sidecar/limits.h"
 #include "sidecar/metrics.h"
+#include "sidecar/quota.h"
 #include "sidecar/session.h"
 
 namespace kvtide::server {

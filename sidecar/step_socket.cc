@@ -18,11 +18,14 @@ using Length = uint32_t;
 
 constexpr int kLookMilliseconds = 200;
 
-int OptionOf(const Descriptor& socket, int name) {
-  int value = -1;
-  socklen_t size = sizeof(value);
-  getsockopt(socket.get(), SOL_SOCKET, name, &value, &size);
-  return value;
+bool IsUnixStream(const Descriptor& socket) {
+  int type = -1;
+  socklen_t size = sizeof(type);
+  getsockopt(socket.get(), SOL_SOCKET, SO_TYPE, &type, &size);
+  sockaddr address = {};
+  size = sizeof(address);
+  getsockname(socket.get(), &address, &size);
+  return type == SOCK_STREAM && address.sa_family == AF_UNIX;
 }
 
 bool MayTryAgain() { return errno == EAGAIN || errno == EINTR; }
@@ -31,8 +34,7 @@ bool MayTryAgain() { return errno == EAGAIN || errno == EINTR; }
 
 absl::StatusOr<StepSocket> StepSocket::Open(Descriptor socket,
                                             std::function<bool()> cancelled) {
-  if (OptionOf(socket, SO_DOMAIN) != AF_UNIX ||
-      OptionOf(socket, SO_TYPE) != SOCK_STREAM) {
+  if (!IsUnixStream(socket)) {
     return absl::InvalidArgumentError(
         "the descriptor must be a Unix stream socket");
   }

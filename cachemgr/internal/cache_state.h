@@ -11,11 +11,17 @@
 #include "cachemgr/internal/sequence.h"
 #include "cachemgr/options.h"
 
+namespace kvtide {
+class Cache;
+}  // namespace kvtide
+
 namespace kvtide::internal {
 
 // What a Cache refers to. Calls on one cache take turns, by its mutex; calls on
 // different ones share no lock for longer than it takes to change a list.
 struct CacheState {
+  static CacheState& Of(const Cache& cache);
+
   CacheState(CacheOptions options, std::unique_ptr<Sequence> sequence)
       : pool(sequence->pool),
         layout(sequence->layout),

@@ -17,6 +17,7 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "base/prefetch.h"
+#include "base/system.h"
 #include "kernels/format.h"
 
 namespace kvtide::kernels {
@@ -84,7 +85,7 @@ void CpuBackend::Discard(std::byte* memory, int64_t bytes) {
   const auto address = reinterpret_cast<intptr_t>(memory);
   const int64_t skipped = RoundUp<int64_t>(address, page) - address;
   const int64_t whole = (bytes - skipped) / page * page;
-  if (whole > 0) madvise(memory + skipped, whole, MADV_DONTNEED);
+  if (whole > 0) system::DiscardPages(memory + skipped, whole);
 }
 
 void CpuBackend::Upload(std::byte* to, std::span<const std::byte> from) {

@@ -2,9 +2,7 @@
 
 #include <vector>
 
-#if defined(__aarch64__)
-#include <sys/auxv.h>
-#endif
+#include "base/system.h"
 
 namespace kvtide::kernels {
 namespace {
@@ -55,8 +53,8 @@ std::vector<const Isa*> VectorIsas() {
 #else
 
 std::vector<const Isa*> VectorIsas() {
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return {};
-  if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) == 0) return {&BaseIsa()};
+  if (!system::HasArmDotProducts()) return {};
+  if (!system::HasArmMatrices()) return {&BaseIsa()};
   return {Widened<i8mm::AttendChunk>("i8mm"), &BaseIsa()};
 }
 

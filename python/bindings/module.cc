@@ -22,6 +22,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/system.h"
 #include "cachemgr/cache.h"
 #include "cachemgr/fields.h"
 #include "cachemgr/pool.h"
@@ -334,6 +335,13 @@ void BindSetup(nb::module_& m) {
         [](const CacheOptions& options, const Pool& pool) {
           Check(CheckWithoutModel(options, pool));
         });
+  // Not every Python has os.memfd_create.
+  m.def("new_sealed_memory", [](int64_t bytes) {
+    Descriptor file = system::NewSealedMemory(bytes);
+    if (file.valid()) return file.release();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  });
   m.def("format_bytes", FormatBytes);
   m.def("parse_bytes", [](const std::string& field, const std::string& text) {
     return Unwrap(ParseBytes(field, text));

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvtide import _core, _options
+from kvtide._notes import own_bytes
 from kvtide._options import Layer
 from kvtide._pool import Pool, pool_for
 from kvtide._reports import KeptRows, Stats, TierSpan
@@ -180,7 +181,7 @@ class Cache:
         return cache
 
     def _hold(self, pool: Pool, native: _core.Cache, note: bytes) -> None:
-        self.note = note
+        self.note, self._whole_note = own_bytes(note), note
         self._pool, self._native = pool, native
         self._layers = native.options().layers
 

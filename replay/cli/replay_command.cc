@@ -69,7 +69,7 @@ absl::Status Check(const ReplayCommand& command) {
 absl::StatusOr<Pool> OpenPool(ReplayCommand& command) {
   PoolOptions options = {command.settings.device, command.options.threads};
   if (const auto probe = Pool::Create(options);
-      !probe.ok() && options.device != "cpu") {
+      absl::IsUnavailable(probe.status())) {
     const absl::string_view why = probe.status().message();
     command.settings.unobservable =
         std::string(why.substr(0, why.rfind("; use")));

@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "base/status_macros.h"
+#include "base/system.h"
 #include "replay/contract/adjudicate.h"
 #include "replay/contract/digest.h"
 #include "replay/host.h"
@@ -154,7 +155,7 @@ absl::StatusOr<v1::ContractRequest> EmitContract(
   if (settings.unobservable) return request;
 
   KVTIDE_ASSIGN_OR_RETURN(const MappedFile self,
-                          MappedFile::Open("/proc/self/exe"));
+                          MappedFile::Open(system::kOwnProgram));
   KVTIDE_ASSIGN_OR_RETURN(const double recovery_ns,
                           TimeRecovery(*qevict, replayed.exact));
   v1::ContractRequest::Runtime& runtime = *request.mutable_runtime();

@@ -1,10 +1,9 @@
 // Apart from files.cc, so that only what needs a digest needs OpenSSL.
 
-#include <sys/mman.h>
-
 #include <cstddef>
 #include <string>
 
+#include "base/system.h"
 #include "replay/io/files.h"
 #include "replay/io/sha256.h"
 
@@ -16,7 +15,7 @@ std::string MappedFile::Sha256() const {
   for (size_t start = 0; start < size_; start += kPieceBytes) {
     const absl::string_view piece = bytes().substr(start, kPieceBytes);
     hasher.Add(piece);
-    madvise(data_.get() + start, piece.size(), MADV_DONTNEED);
+    system::DiscardPages(data_.get() + start, piece.size());
   }
   return hasher.Finish();
 }

@@ -11,6 +11,7 @@ from helpers import TESTDATA, TRAINED_MODEL, tiny_model
 from kvtide._cli.main import main
 from kvtide._cli.native import REPLAY
 from sidecar import Server
+from valkey import Valkey
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -75,6 +76,15 @@ def replay(native):
         return [json.loads(line) for line in result.stdout.splitlines()]
 
     return run
+
+
+@pytest.fixture(params=["directory", "valkey"])
+def store(request, tmp_path):
+    if request.param == "directory":
+        yield tmp_path / "the store"
+    else:
+        with Valkey(tmp_path) as valkey:
+            yield valkey.url
 
 
 @pytest.fixture

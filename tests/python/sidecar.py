@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kvtide import Cache
 from kvtide._cli.native import SERVER
 from kvtide.client import connect
 
@@ -38,6 +38,17 @@ def rows(count, seed=0):
 
 def feed(cache, count, seed=0):
     return np.stack([cache.attend(layer, *rows(count, seed + layer)) for layer in range(2)])
+
+
+def filled(make, tokens=300):
+    cache = make(**SHAPE, model_id="one")
+    feed(cache, tokens)
+    return cache
+
+
+def snapshot_of(size):
+    """One that has a little more than that many bytes."""
+    return Cache(**SHAPE).to_bytes(note=np.random.default_rng(size).bytes(size))
 
 
 class Server:
@@ -86,6 +97,10 @@ class Server:
         lines = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode().splitlines()
         return {x.split()[0]: float(x.split()[1]) for x in lines if not x.startswith("#")}
 
+    def peak_bytes(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
     def holdings(self):
         """Its open descriptors, and its mappings of shared memory."""
         process = Path("/proc") / str(self.process.pid)
@@ -102,19 +117,30 @@ def expendable_server(*flags):
 
 
 @contextlib.contextmanager
-def valkey(folder):
-    """Gives the process and its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    line = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    line += ["--requirepass", "p@ss:word", "--dir", folder, "--logfile", "valkey.log"]
-    with subprocess.Popen(line) as process:
-        try:
-            log = Path(folder) / "valkey.log"
-            until(lambda: log.exists() and "Ready to accept" in log.read_text())
-            yield process, f"valkey://:p@ss:word@127.0.0.1:{port}/2"
-        finally:
-            process.kill()
+def paused(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
+def refusal(folder, *flags):
+    """What a server says when it will not start."""
+    line = [PROGRAM, "--listen", "unix:other", *map(str, flags)]
+    result = subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=30)
+    assert result.returncode == 2, result.stderr
+    return result.stderr
+
+
+def self_signed(folder):
+    """The files of a certificate for 127.0.0.1, and of its key."""
+    certificate, key = folder / "cert", folder / "key"
+    line = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    line += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run(line, check=True, capture_output=True)
+    return certificate, key
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import kvtide
 from helpers import TRAINED_MODEL, generate, left_pad, tiny_model, tokens
 from kvtide.hf import TideCache
 from kvtide.hf._runner import Runner
-from sidecar import valkey
+from valkey import Valkey
 
 
 def test_a_file_resumes_only_for_its_own_model(tmp_path):
@@ -46,7 +46,8 @@ def test_a_trained_model_goes_on_alike_after_a_kill_and_on_a_replica(serve, hand
     assert local.stats().warm_windows > 0
     second = runner.answer(local, first, 12)
 
-    with valkey(tmp_path) as (_, url):
+    with Valkey(tmp_path) as valkey:
+        url = valkey.url
         alone, *replicas = (serve("--store", store) for store in (tmp_path / "store", url, url))
         for parks, resumes in ((alone, alone), replicas):
             cache = TideCache(runner.model, "3MiB", server=parks.connect())

@@ -53,7 +53,8 @@ def workplace(model, handbook):
 
 
 def run_shell(line, stack):
-    if line.startswith("make "):  # These would run this very test; scripts/test-fresh runs them.
+    line = line.removeprefix("sudo ")
+    if line.startswith("make "):  # These would run this very test; make test-fresh runs them.
         line = line.replace("make", f"make --dry-run -C '{ROOT}'", 1)
     if not line.endswith("&"):
         result = subprocess.run(["bash", "-c", line], capture_output=True, text=True)

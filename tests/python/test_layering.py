@@ -20,7 +20,7 @@ MAY_INCLUDE = {
     "sidecar/": f"base/|{_LIBRARY}|kvtide/v1/|grpc/|replay/(io|contract)/",
     "c/": f"base/|{_LIBRARY}|replay/io/",
     "llama/": r"base/|c/kvtide\.h",
-    "python/": _LIBRARY,
+    "python/": f"base/|{_LIBRARY}",
 }
 # Only these parts of the package may import these when they load.
 MAY_IMPORT = {
@@ -74,6 +74,16 @@ def test_includes_keep_to_their_layers(folder):
     ]
     assert includes
     assert [pair for pair in includes if not may_include(*pair)] == []
+
+
+def test_what_is_linuxs_alone_is_in_one_file():
+    linux = re.compile(
+        r"<linux/|<sys/(auxv|vfs|inotify|epoll|eventfd|prctl)|O_TMPFILE|memfd_create\(|F_\w*SEAL\w*[,)]"
+        r'|"/proc/|posix_fa\w+\(|MADV_|sigtimedwait|SO_DOMAIN|SOCK_(CLOEXEC|NONBLOCK)|MSG_CMSG'
+    )
+    sources = [path for folder in MAY_INCLUDE for path in (ROOT / folder).rglob("*")]
+    found = [p for p in sources if p.suffix in (".h", ".cc", ".py") and linux.search(p.read_text())]
+    assert found == [ROOT / "base" / "system.h"]
 
 
 def imports(path):

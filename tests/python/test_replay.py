@@ -68,7 +68,7 @@ def test_a_trace_needs_no_metadata(replay, tmp_path, dtype):
         (["--max-error", "0.001"], 1, "abstain (KVTIDE_MAX_ERROR_EXCEEDED)"),
         (["--prompt-tokens", "1000"], 1, "abstain (KVTIDE_TRACE_TOO_SHORT)"),
         (["--policy", "evict"], 1, "abstain (KVTIDE_NO_MISSED_MASS_BENEFIT)"),
-        (["--device", "tpu"], 1, "delegate (KVTIDE_RUNTIME_EVIDENCE_REQUIRED)"),
+        (["--device", "cuda:99"], 1, "delegate (KVTIDE_RUNTIME_EVIDENCE_REQUIRED)"),
     ],
 )
 def test_only_require_makes_a_verdict_fail(native, real_trace, options, status, verdict):
@@ -110,6 +110,7 @@ def test_invalid_contents_are_unsupported(native, tmp_path, changes, reason, cau
         (["--policy", "best"], 'unknown policy "best"'),
         (["--max-error", "nan"], "--max-error: nan is not a number"),
         (["--chunk", "0"], "--chunk: 0 is not a whole number of 1 or more"),
+        (["--device", "cdua"], "cdua"),
         (["--hot-dtype", "f8"], "must be f16, bf16 or f32"),
         (["--prompt-tokens", "601"], "the trace has only 600 tokens"),
         (["--html", "nowhere/page.html"], "nowhere/page.html: cannot write it"),

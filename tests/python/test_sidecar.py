@@ -24,7 +24,7 @@ import kvtide
 from helpers import TESTDATA, contents
 from kvtide.client import NotFoundError, connect
 from kvtide.client._protocol import pb
-from sidecar import PROGRAM, SHAPE, TOKENS, feed, rows, script
+from sidecar import PROGRAM, SHAPE, TOKENS, feed, refusal, rows, script, self_signed
 
 
 def entry(cache, step, count=1, seed=0):
@@ -158,7 +158,7 @@ def test_the_client_retries_on_a_new_stream(serve, transport):
 
     class LosesTheReply:
         stream = client._session.steps._stream
-        close = stream.close
+        close, cancel = stream.close, stream.cancel
 
         def exchange(self, request):
             self.stream.exchange(request)
@@ -304,20 +304,7 @@ def test_tenants_see_only_their_own(serve, tmp_path):
 
 
 def test_tcp_with_tls_and_tokens(serve, tmp_path):
-    certificate, key, tokens = (tmp_path / name for name in ("cert", "key", "tokens"))
-    make = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-subj",
-        "/CN=test",
-        "-addext",
-    ]
-    make += ["subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run(make, check=True, capture_output=True)
+    (certificate, key), tokens = self_signed(tmp_path), tmp_path / "tokens"
     tokens.write_text(TOKENS[0])
     flags = ["--tls-cert", certificate, "--tls-key", key, "--token-file", tokens]
     server = serve("--listen", "127.0.0.1:0", *flags)
@@ -345,14 +332,14 @@ def test_tcp_with_tls_and_tokens(serve, tmp_path):
         (["--token-file", "file"], "line 1 must be a token"),
         (["--store", "file/x"], "has failed"),
         (["--store", "s3://bucket"], "must be a folder, or valkey://"),
+        (["--store", "folder", "--store-may-evict"], "are for Valkey"),
+        (["--public-metrics"], "requires --metrics"),
     ],
 )
 def test_a_bad_start_names_its_cause(serve, flags, cause):
     folder = serve().folder
     (folder / "file").write_text("short")
-    line = [PROGRAM, "--listen", "unix:other", *flags]
-    result = subprocess.run(line, cwd=folder, capture_output=True, text=True, timeout=30)
-    assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+    assert cause in refusal(folder, *flags)
     assert (folder / "file").read_text() == "short"
 
 

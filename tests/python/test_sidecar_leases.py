@@ -11,7 +11,8 @@ import kvtide
 from helpers import contents
 from kvtide.client import LostError, NotFoundError
 from kvtide.client._protocol import pb
-from sidecar import SHAPE, feed, script, until, valkey
+from sidecar import SHAPE, feed, filled, script, until
+from valkey import Valkey
 
 # Forks a client for each line, which reaches that point and is killed.
 DOOMED = """
@@ -85,8 +86,8 @@ def test_a_paused_client_is_told_and_can_resume(serve, tmp_path):
 
 
 def test_decoding_goes_on_while_a_large_client_is_reaped(serve, tmp_path):
-    with valkey(tmp_path) as (store, url):
-        server = serve("--lease", "1s", "--store", url)
+    with Valkey(tmp_path) as valkey:
+        server, store = serve("--lease", "1s", "--store", valkey.url), valkey.process
         large, small = server.connect(), server.connect()
         other = small.create(**SHAPE)
         caches = [large.create(**SHAPE | {"budget": "64MiB", "sliding_window": 4096})]
@@ -101,6 +102,33 @@ def test_decoding_goes_on_while_a_large_client_is_reaped(serve, tmp_path):
         store.send_signal(signal.SIGCONT)
         until(lambda: server.log.count("parked rescued") == 8)
         other.release()
+
+
+def test_a_resume_goes_before_the_rescues_that_wait(serve, tmp_path):
+    server = serve("--lease", "1s", "--store", tmp_path)
+    lost, other = server.connect(), server.connect()
+    caches = [filled(lost.create)]
+    caches += [caches[0].fork() for _ in range(40)]
+    with pytest.raises(NotFoundError, match="is live until its client has been silent"):
+        other.resume(caches[-1].rescue_name)
+    tmp_path.rename(away := tmp_path.with_suffix(".away"))  # Every rescue fails, and waits.
+    stop_renewing(lost)
+    until(lambda: server.log.count("cannot park") == len(caches))
+    with pytest.raises(ConnectionError, match="cannot write"):
+        other.resume(caches[-1].rescue_name)
+    away.rename(tmp_path)
+    assert other.resume(caches[-1].rescue_name).stats().tokens_seen == 300
+
+
+def test_sigterm_with_a_dead_store_ends_and_says_so(serve, tmp_path):
+    with Valkey(tmp_path) as valkey:
+        server = serve("--store", valkey.url)
+        cache = filled(server.connect().create)
+        valkey.kill()
+        assert server.stop() == 1
+        assert f"cannot park {cache.rescue_name}, so it is lost" in server.log
+        valkey.start()
+        server.start()
 
 
 def test_every_call_refuses_an_expired_handle(serve, tmp_path):

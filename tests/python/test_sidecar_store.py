@@ -4,29 +4,17 @@ import contextlib
 import itertools
 import random
 import resource
+import tarfile
 import threading
 
 import pytest
 
 import kvtide
-from helpers import contents
+from helpers import TESTDATA, contents
 from kvtide.client import NotFoundError
-from sidecar import SANITIZED, SHAPE, feed, until, valkey
-
-
-@pytest.fixture(params=["directory", "valkey"])
-def store(request, tmp_path):
-    if request.param == "directory":
-        yield tmp_path / "the store"
-    else:
-        with valkey(tmp_path) as (_, url):
-            yield url
-
-
-def filled(make, tokens=300):
-    cache = make(**SHAPE, model_id="one")
-    feed(cache, tokens)
-    return cache
+from kvtide.client._protocol import pb
+from sidecar import SANITIZED, SHAPE, TOKENS, feed, filled, snapshot_of, until
+from valkey import Valkey
 
 
 def test_any_replica_resumes_under_any_name(store, serve, tmp_path):
@@ -105,14 +93,50 @@ def test_a_full_disk_fails_the_park_and_leaves_the_sequence_live(serve, tmp_path
     assert len(list(tmp_path.iterdir())) == 1
 
 
-def test_a_stopped_valkey_fails_the_park_and_leaves_the_sequence_live(serve, tmp_path):
-    with valkey(tmp_path) as (_, url):
-        cache = filled(serve("--store", url).connect().create)
-    with pytest.raises(ConnectionError, match="Valkey at") as failure:
-        cache.park("name")
-    assert "word" not in str(failure.value)
-    feed(cache, 1)
-    assert cache.stats().tokens_seen == 301
+def test_expired_files_are_deleted_unasked(serve, tmp_path):
+    filled(serve("--store", tmp_path, "--ttl", "300ms").connect().create).park("name")
+    until(lambda: not list(tmp_path.iterdir()))
+
+
+def test_a_snapshot_that_is_replaced_during_its_export_comes_whole(store, serve):
+    client, old = serve("--store", store).connect(), snapshot_of(30 << 20)
+    client.import_snapshot("name", old)
+    pieces = client._connection.call("ExportSnapshot", pb.SnapshotName(name="name"))
+    first = next(pieces)
+    client.import_snapshot("name", snapshot_of(10))
+    assert b"".join(piece.data for piece in [first, *pieces]) == old
+    assert client.export_snapshot("name") == snapshot_of(10)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("kind", ["directory", "valkey"])
+def test_a_frozen_store_opens_whole(serve, tmp_path, kind, version):
+    (tmp_path / "tokens").write_text(TOKENS[0])
+    with tarfile.open(TESTDATA / f"store-v{version}.tar.xz") as sample:
+        sample.extractall(tmp_path, filter="fully_trusted")
+    for path in (tmp_path / "directory").iterdir():
+        path.touch()
+    with Valkey(tmp_path) as valkey:
+        store = valkey.url if kind == "valkey" else tmp_path / kind
+        anyone = serve("--store", store).connect()
+        tenant = serve("--store", store, "--token-file", tmp_path / "tokens").connect(
+            token=TOKENS[0]
+        )
+        for client, name, expendable in (
+            (anyone, "naïve/窓", False),
+            (tenant, "talk", version > 1),
+        ):
+            assert [(s.name, s.expendable) for s in client.snapshots()] == [(name, expendable)]
+            snapshot = (TESTDATA / "snapshot-v2-adaptive.kvtide").read_bytes()
+            assert client.export_snapshot(name) == snapshot
+            cache = client.resume(name)
+            assert (
+                cache.stats().tokens_seen == kvtide.Cache.from_bytes(snapshot).stats().tokens_seen
+            )
+            cache.park(name, note=b"again")
+            assert client.resume(name).note == b"again"
+            client.delete(name)
+            assert client.snapshots() == []
 
 
 def test_kills_while_parking_lose_nothing_acknowledged(serve, tmp_path):

@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/descriptor.h"
 #include "base/status_macros.h"
+#include "base/system.h"
 
 namespace kvtide::internal {
 namespace {
@@ -84,8 +85,7 @@ class FileMedium final : public Medium {
   }
 
   void ReadAhead(int64_t offset, int bytes) override {
-    std::ignore =
-        posix_fadvise(file_.get(), offset, bytes, POSIX_FADV_WILLNEED);
+    system::ReadAhead(file_, offset, bytes);
   }
 
   void Clear() override { std::ignore = ftruncate(file_.get(), 0); }
@@ -113,8 +113,7 @@ class FileMedium final : public Medium {
 };
 
 Descriptor OpenNameless(const std::string& directory) {
-  Descriptor file(
-      open(directory.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  Descriptor file = system::OpenNamelessFile(directory);
   if (file.valid() || errno != EOPNOTSUPP) return file;
   std::string name = directory + "/.kvtide-backing-XXXXXX";
   file = Descriptor(mkostemp(name.data(), O_CLOEXEC));

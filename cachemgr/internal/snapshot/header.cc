@@ -111,7 +111,8 @@ absl::StatusOr<SnapshotHeader> ReadHeader(SnapshotReader& reader) {
     status = Read(reader, header.options);
     if (status.ok()) reader.Text(header.note);
   }
-  if (!reader.ok()) return CorruptSnapshot("its header is cut short");
+  if (!reader.ok())
+    return CorruptSnapshot("its header is cut short, or too long");
   KVTIDE_RETURN_IF_ERROR(status);
   // A snapshot may never choose a directory.
   if (!header.options.backing.empty()) header.options.backing = kMemoryBacking;

@@ -1,21 +1,25 @@
 #include "cachemgr/internal/snapshot/stream.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <memory>
 #include <utility>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/crc32c.h"
-#include "base/descriptor.h"
 #include "base/status_macros.h"
 
 namespace kvtide::internal {
+
+absl::Status NotASnapshot() {
+  return absl::DataLossError("this is not a kvtide snapshot");
+}
+
+absl::Status CheckVersion(uint32_t version) {
+  if (version >= 1 && version <= kSnapshotVersion) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat(
+      "the snapshot is of version ", version, ", but this kvtide reads 1 to ",
+      kSnapshotVersion, "; use a newer kvtide"));
+}
 
 absl::Status CorruptSnapshot(absl::string_view how) {
   return absl::DataLossError(absl::StrCat("the snapshot is corrupt: ", how,
@@ -61,37 +65,6 @@ absl::Status SnapshotWriter::Finish() {
   return status_;
 }
 
-ByteSource ByteSource::Of(absl::string_view bytes) {
-  return {std::ssize(bytes), [bytes](std::span<char> to) mutable {
-            bytes.remove_prefix(bytes.copy(to.data(), to.size()));
-            return absl::OkStatus();
-          }};
-}
-
-absl::StatusOr<ByteSource> ByteSource::OfFile(const std::string& path) {
-  if (path.find('\0') != std::string::npos)
-    return FileError("read", path, EINVAL);
-  // Without O_NONBLOCK, a pipe with no writer would hang here.
-  const auto file = std::make_shared<Descriptor>(
-      open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
-  struct stat facts = {};
-  if (!file->valid() || fstat(file->get(), &facts) != 0) {
-    return FileError("read", path, errno);
-  }
-  if (S_ISDIR(facts.st_mode)) return FileError("read", path, EISDIR);
-  return ByteSource{facts.st_size, [file, path](std::span<char> to) {
-                      while (!to.empty()) {
-                        const ssize_t got =
-                            ::read(file->get(), to.data(), to.size());
-                        if (got == 0) return CorruptSnapshot("it is cut short");
-                        if (got < 0 && errno != EINTR)
-                          return FileError("read", path, errno);
-                        if (got > 0) to = to.subspan(got);
-                      }
-                      return absl::OkStatus();
-                    }};
-}
-
 SnapshotReader::SnapshotReader(ByteSource source)
     : source_(std::move(source)),
       unread_(std::max<int64_t>(0, source_.size - int64_t{sizeof(checksum_)})) {
@@ -103,17 +76,12 @@ absl::Status SnapshotReader::Read(
   const std::span magic = std::as_bytes(std::span(kSnapshotMagic));
   if (!std::ranges::equal(reader.Bytes(magic.size()), magic)) {
     KVTIDE_RETURN_IF_ERROR(reader.status_);
-    return absl::DataLossError("this is not a kvtide snapshot");
+    return NotASnapshot();
   }
   reader(reader.version_);
   if (!reader.ok()) return CorruptSnapshot("it is cut short");
-  absl::Status status =
-      reader.version_ >= 1 && reader.version_ <= kSnapshotVersion
-          ? body(reader)
-          : absl::UnimplementedError(
-                absl::StrCat("the snapshot is of version ", reader.version_,
-                             ", but this kvtide reads 1 to ", kSnapshotVersion,
-                             "; use a newer kvtide"));
+  absl::Status status = CheckVersion(reader.version_);
+  if (status.ok()) status = body(reader);
   KVTIDE_RETURN_IF_ERROR(reader.Finish());
   return status;
 }
@@ -132,6 +100,7 @@ void SnapshotReader::Refill() {
 }
 
 std::span<const std::byte> SnapshotReader::Bytes(size_t count) {
+  ok_ = ok_ && std::cmp_less_equal(count, bytes_left());
   if (ok_ && count > rest_.size()) Refill();
   ok_ = ok_ && status_.ok() && count <= rest_.size();
   if (!ok_) return {};

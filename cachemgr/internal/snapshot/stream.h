@@ -4,11 +4,11 @@
 #ifndef KVTIDE_CACHEMGR_INTERNAL_SNAPSHOT_STREAM_H_
 #define KVTIDE_CACHEMGR_INTERNAL_SNAPSHOT_STREAM_H_
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <functional>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -17,6 +17,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "cachemgr/streams.h"
 #include "cachemgr/whole_file.h"
 
 namespace kvtide::internal {
@@ -65,16 +66,6 @@ class SnapshotWriter {
   absl::Status status_;
 };
 
-// Bytes of a known number, to be read in order.
-struct ByteSource {
-  // The bytes must outlive it.
-  static ByteSource Of(absl::string_view bytes);
-  static absl::StatusOr<ByteSource> OfFile(const std::string& path);
-
-  int64_t size = 0;
-  std::function<absl::Status(std::span<char>)> read;
-};
-
 // Past the end it reads zeros, and is no longer ok.
 class SnapshotReader {
  public:
@@ -85,7 +76,11 @@ class SnapshotReader {
 
   uint32_t version() const { return version_; }
   bool ok() const { return ok_; }
-  int64_t bytes_left() const { return unread_ + std::ssize(rest_); }
+  int64_t bytes_left() const { return unread_ + std::ssize(rest_) - withheld_; }
+  // Until the next such call, it acts as if it ended after that many bytes.
+  void AllowOnly(int64_t bytes) {
+    withheld_ = std::max<int64_t>(0, unread_ + std::ssize(rest_) - bytes);
+  }
 
   // At most kSnapshotBufferBytes, which last until the next call. Empty if
   // there are not so many.
@@ -119,6 +114,7 @@ class SnapshotReader {
 
   ByteSource source_;
   int64_t unread_;  // Of the source, before its checksum.
+  int64_t withheld_ = 0;
   std::string buffer_;
   absl::string_view rest_;  // The end of the buffer.
   uint32_t checksum_ = 0;
@@ -127,6 +123,8 @@ class SnapshotReader {
   absl::Status status_;  // The source's.
 };
 
+absl::Status NotASnapshot();
+absl::Status CheckVersion(uint32_t version);
 absl::Status CorruptSnapshot(absl::string_view how);
 // For a snapshot that holds `what`, which this release does not know.
 absl::Status FromLaterRelease(absl::string_view what);

@@ -1,6 +1,8 @@
 """A session with a sidecar."""
 
 import dataclasses
+import io
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +26,7 @@ class ParkedSnapshot:
     name: str
     bytes: int
     expires_in_ms: int
+    expendable: bool = False
 
 
 class Client:
@@ -70,15 +73,18 @@ class Client:
 
     def export_snapshot(self, name: str) -> bytes:
         """For `kvtide.Cache.from_bytes`."""
+        whole = io.BytesIO()
         with self._connection.translating():
             pieces = self._connection.call("ExportSnapshot", pb.SnapshotName(name=name))
-            return b"".join(piece.data for piece in pieces)
+            whole.writelines(piece.data for piece in pieces)
+        return whole.getvalue()
 
-    def import_snapshot(self, name: str, snapshot: bytes) -> None:
-        """Parks what `kvtide.Cache.to_bytes` gave."""
-        starts = range(0, max(1, len(snapshot)), _PIECE_BYTES)
-        pieces = [pb.SnapshotPiece(name=name, data=snapshot[i : i + _PIECE_BYTES]) for i in starts]
-        self._connection.call("ImportSnapshot", iter(pieces))
+    def import_snapshot(self, name: str, snapshot: bytes, *, expendable: bool = False) -> None:
+        """Parks what `kvtide.Cache.to_bytes` gave. `expendable` is as in `RemoteCache.park`."""
+        first = pb.SnapshotPiece(name=name, expendable=expendable, data=snapshot[:_PIECE_BYTES])
+        starts = range(_PIECE_BYTES, len(snapshot), _PIECE_BYTES)
+        rest = (pb.SnapshotPiece(data=snapshot[i : i + _PIECE_BYTES]) for i in starts)
+        self._connection.call("ImportSnapshot", itertools.chain([first], rest))
 
     def sequences(self) -> dict[int, Stats]:
         """The tenant's live sequences in all its sessions, by number."""
@@ -106,6 +112,7 @@ def connect(
     ca_file: str | Path | None = None,
     transport: Literal["shared", "inline"] | None = None,
     timeout: float = 60,
+    step_timeout: float = 3600,
 ) -> Client:
     """Opens a session, or raises ConnectionError if nothing answers.
 
@@ -115,8 +122,13 @@ def connect(
         ca_file: The certificates to trust; by default $KVTIDE_CA_FILE, or else the usual roots. TCP
             uses TLS if there is such a file, or if the address is beyond loopback.
         transport: How tensors go. By default "shared" on a Unix socket, and "inline" over TCP.
-        timeout: Seconds, for each call but a step.
+        timeout: Seconds, for each call but a step, and for the server to show a sign of life
+            during a step.
+        step_timeout: Seconds, for a step.
     """
+    for name, seconds in (("timeout", timeout), ("step_timeout", step_timeout)):
+        if not seconds > 0:
+            raise ValueError(f"{name} is {seconds}, but must be a positive number of seconds")
     address = address or default_address()
     possible = ["inline"] if socket_path(address) is None else ["shared", "inline"]
     if transport not in (None, *possible):
@@ -125,7 +137,8 @@ def connect(
     ca_file = ca_file or os.environ.get("KVTIDE_CA_FILE")
     connection = Connection(address, token, ca_file, timeout)
     try:
-        return Client(connection, Steps(connection, (transport or possible[0]) == "shared"))
+        shared = (transport or possible[0]) == "shared"
+        return Client(connection, Steps(connection, shared, step_timeout))
     except BaseException:
         connection.close()
         raise

@@ -22,6 +22,8 @@ _CHANNEL_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_permit_without_calls", 1),
 ]
 
 
@@ -43,16 +45,17 @@ def is_local(address: str) -> bool:
     return socket_path(address) is not None or host == "localhost"
 
 
-def _open_channel(address: str, ca_file: str | Path | None) -> grpc.Channel:
+def _open_channel(address: str, ca_file: str | Path | None, timeout: float) -> grpc.Channel:
+    options = [*_CHANNEL_OPTIONS, ("grpc.keepalive_timeout_ms", int(min(timeout, 1e6) * 1000) + 1)]
     if (path := socket_path(address)) is not None:
         if not Path(path).exists():
             raise ConnectionError(f"nothing listens at {address}; start kvtide serve")
         if Path(path).stat().st_uid not in (os.getuid(), 0) and os.getuid() != 0:
             raise PermissionError(f"{address} belongs to another user")
     if path is not None or (ca_file is None and is_local(address)):
-        return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.insecure_channel(address, options)
     roots = None if ca_file is None else read_text(Path(ca_file)).encode()
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), _CHANNEL_OPTIONS)
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(roots), options)
 
 
 class Connection:
@@ -64,9 +67,10 @@ class Connection:
         self.metadata = [("authorization", f"Bearer {token}")] if token else []
         # The sequences of caches that were collected. No call is safe in a finalizer.
         self.abandoned: collections.deque[int] = collections.deque()
+        self._process = os.getpid()
         self._closed = threading.Event()
         self._releasing = threading.Lock()
-        self._channel = _open_channel(address, ca_file)
+        self._channel = _open_channel(address, ca_file, timeout)
         self.stubs = stubs(self._channel)
         try:
             with self.translating():
@@ -80,10 +84,26 @@ class Connection:
         )
         self._renewer.start()
 
-    @contextlib.contextmanager
-    def translating(self) -> Iterator[None]:
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that connected."""
+        return os.getpid() != self._process
+
+    def check_usable(self) -> None:
+        if self.inherited:
+            raise ValueError(
+                "this process inherited the client through fork(), and its session is the "
+                "parent's; connect again here"
+            )
         if self._closed.is_set():
             raise ValueError("the client is closed")
+
+    def closed_within(self, seconds: float) -> bool:
+        return self._closed.wait(seconds)
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        self.check_usable()
         try:
             yield
         except grpc.RpcError as error:
@@ -98,14 +118,15 @@ class Connection:
         ticket = os.urandom(16)
         with (
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
-            contextlib.suppress(ConnectionError, FileNotFoundError),
+            contextlib.suppress(ConnectionError, FileNotFoundError, TimeoutError),
         ):
-            sender.settimeout(self.timeout)
+            sender.settimeout(min(self.timeout / 8, 5))
             sender.connect(f"{socket_path(self.address)}.fd")
             socket.send_fds(sender, [ticket], [descriptor])
         return pb.Ticket(session=self.session, ticket=ticket)
 
     def release_abandoned(self) -> None:
+        self.check_usable()
         with self._releasing:
             while self.abandoned:
                 handle = pb.Handle(session=self.session, sequence=self.abandoned[0])
@@ -120,7 +141,7 @@ class Connection:
         self._channel.close()
 
     def _renew(self, seconds: float) -> None:
-        while not self._closed.wait(seconds):
+        while not self.closed_within(seconds):
             try:
                 self.call("KeepAlive", self.session)
                 self.release_abandoned()

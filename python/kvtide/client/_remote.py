@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from kvtide._arrays import output_for, readable
+from kvtide._notes import own_bytes
 from kvtide._options import Layer, check_layer, native_layers, size_text
 from kvtide._reports import KeptRows, Stats, TierSpan
 from kvtide.client._protocol import LostError, fields, layer_message, pb
 from kvtide.client._session import Session
-from kvtide.client._steps import Entry
+from kvtide.client._steps import Entry, before_a_step
 
 
 class RemoteCache:
@@ -27,7 +28,7 @@ class RemoteCache:
     device = "cpu"
 
     def __init__(self, session: Session, info: Any, note: bytes = b"") -> None:
-        self.note = note
+        self.note, self._whole_note = own_bytes(note), note
         self.rescue_name = str(info.rescue_name)
         self._session = session
         self._handle = info.handle
@@ -62,7 +63,7 @@ class RemoteCache:
 
     def fork(self) -> "RemoteCache":
         self._session.connection.release_abandoned()
-        return RemoteCache(self._session, self._call("Fork", self._handle), self.note)
+        return RemoteCache(self._session, self._call("Fork", self._handle), self._whole_note)
 
     def reset(self) -> None:
         self._call("Reset", self._handle)
@@ -85,8 +86,13 @@ class RemoteCache:
     def stats(self) -> Stats:
         return Stats(**fields(self._call("GetSequence", self._handle).stats))
 
-    def park(self, name: str, *, note: bytes = b"", keep: bool = False) -> None:
-        """Saves it in the server's store. If that succeeds it is released, unless `keep`."""
+    def park(
+        self, name: str, *, note: bytes = b"", keep: bool = False, expendable: bool = False
+    ) -> None:
+        """Saves it in the server's store. If that succeeds it is released, unless `keep`.
+
+        An `expendable` snapshot gives way to newer ones when the store is full.
+        """
         stats = self.stats()
         if stats.whole_tokens < stats.tokens_seen:
             warnings.warn(
@@ -94,7 +100,8 @@ class RemoteCache:
                 f"tokens, and others {stats.whole_tokens}; truncating to whole_tokens undoes it",
                 stacklevel=2,
             )
-        self._call("Park", pb.ParkRequest(handle=self._handle, name=name, note=note, keep=keep))
+        asked = {"name": name, "note": note, "keep": keep, "expendable": expendable}
+        self._call("Park", pb.ParkRequest(handle=self._handle, **asked))
         if not keep:
             self._abandon.detach()
 
@@ -111,20 +118,27 @@ class RemoteCache:
 
     def _attend_batch(self, layer: int, requests: Sequence[tuple[Any, ...]]) -> None:
         """Each request is (cache, q, k, v, output). Raises the first failure."""
+        self._session.connection.check_usable()
         with self._session.steps_lock, self._telling_loss():
-            entries = [Entry(c._handle.sequence, c._next_step(), xs) for c, *xs in requests]
-            for cache, *_ in requests:
-                cache._last_step = None
-            errors = self._session.steps.run(layer, entries)
+            entries = [cache._next_entry(arrays) for cache, *arrays in requests]
+            try:
+                errors = self._session.steps.run(layer, entries)
+            except BaseException:
+                for cache, *_ in requests:
+                    cache._last_step = None
+                    cache._handle.round += 1
+                raise
             for (cache, *_), entry, error in zip(requests, entries, errors, strict=True):
                 cache._last_step = entry.step if error is None else None
         for error in filter(None, errors):
             raise error
 
-    def _next_step(self) -> int:
+    def _next_entry(self, arrays: Sequence[Any]) -> Entry:
         if self._last_step is None:
-            self._last_step = self._session.connection.call("GetSequence", self._handle).last_step
-        return self._last_step + 1
+            with before_a_step():
+                info = self._session.connection.call("GetSequence", self._handle)
+            self._last_step = info.last_step
+        return Entry(self._handle.sequence, self._last_step + 1, self._handle.round, arrays)
 
     def _each_head(self, call: str, layer: int) -> list[Any]:
         check_layer(layer, len(self._layers))
@@ -134,8 +148,12 @@ class RemoteCache:
         ]
 
     def _call(self, name: str, request: Any) -> Any:
-        with self._telling_loss():
-            return self._session.connection.call(name, request)
+        try:
+            with self._telling_loss():
+                return self._session.connection.call(name, request)
+        except (ConnectionError, KeyboardInterrupt):
+            self._handle.round += 1  # It may still be on its way, and must not follow a later call.
+            raise
 
     @contextlib.contextmanager
     def _telling_loss(self) -> Iterator[None]:

@@ -8,8 +8,9 @@ from kvtide.client._steps import Steps
 
 
 def _close(steps: Steps, connection: Connection) -> None:
-    steps.close()
-    connection.close()
+    if not connection.inherited:
+        steps.close()
+        connection.close()
 
 
 class Session:

@@ -5,6 +5,8 @@ import queue
 import socket
 from typing import Any
 
+import grpc
+
 from kvtide.client._connection import Connection
 from kvtide.client._protocol import pb
 
@@ -22,9 +24,13 @@ class GrpcStream:
         self._requests.put(request)
         return next(self._responses)
 
+    def cancel(self) -> None:
+        """Ends a wait in `exchange`, from another thread."""
+        self._responses.cancel()
+
     def close(self) -> None:
         self._requests.put(None)
-        self._responses.cancel()
+        self.cancel()
 
 
 class SocketStream:
@@ -44,8 +50,14 @@ class SocketStream:
             self._socket.sendall(len(body).to_bytes(_LENGTH_BYTES, "little") + body)
             length = int.from_bytes(self._receive(_LENGTH_BYTES), "little")
             return pb.StepResponse.FromString(self._receive(length))
-        self._call.result()  # Its status tells why.
+        # Its status tells why.
+        with contextlib.suppress(grpc.FutureCancelledError):
+            self._call.result()
         raise ConnectionError("the server has closed the step socket")
+
+    def cancel(self) -> None:
+        self._call.cancel()
+        self._hang_up(None)
 
     def close(self) -> None:
         self._call.cancel()

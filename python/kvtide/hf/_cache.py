@@ -229,7 +229,8 @@ class TideCache(RoutedCache):
         return Note(own, traits, self._batch.columns, self._side.tensors()).to_bytes()
 
     def _become(self, cache: AnyCache) -> bytes:
-        note, layout, traits = Note.from_bytes(cache.note), self._batch.layout, self._traits_now()
+        note = Note.from_bytes(cache._whole_note)
+        layout, traits = self._batch.layout, self._traits_now()
         check_same(note.traits, traits | self._checksum())
         tokens = cache.stats().whole_tokens
         states = {name: x.shape for name, x in note.state.items() if name != ROPE_DELTAS}

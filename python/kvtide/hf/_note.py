@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import struct
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,7 @@ import safetensors.torch
 import torch
 
 from kvtide._core import SnapshotError
-
-_MAGIC, _VERSION = b"\x89kvtide-hf\r\n", 1
-_HEAD = struct.Struct(f"<{len(_MAGIC)}sI")
+from kvtide._notes import HEAD, MAGIC, VERSION
 
 
 def _tensor(data: bytes) -> torch.Tensor:
@@ -35,20 +32,20 @@ class Note:
         facts = json.dumps({"tokens": self.tokens, "model": self.traits}).encode()
         tensors = {name: x.detach().cpu().contiguous() for name, x in self.state.items()}
         tensors |= {"note": _tensor(self.own), "facts": _tensor(facts)}
-        return _HEAD.pack(_MAGIC, _VERSION) + safetensors.torch.save(tensors)
+        return HEAD.pack(MAGIC, VERSION) + safetensors.torch.save(tensors)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Note":
         """One that a TideCache did not write, or an earlier one did, is all the caller's own."""
-        if len(data) < _HEAD.size or not data.startswith(_MAGIC):
+        if len(data) < HEAD.size or not data.startswith(MAGIC):
             return cls(data)
-        if (version := _HEAD.unpack_from(data)[1]) != _VERSION:
+        if (version := HEAD.unpack_from(data)[1]) != VERSION:
             raise SnapshotError(
                 f"the snapshot's TideCache state is of version {version}, but this kvtide reads "
-                f"{_VERSION}; use a newer kvtide"
+                f"{VERSION}; use a newer kvtide"
             )
         try:
-            tensors = safetensors.torch.load(data[_HEAD.size :])
+            tensors = safetensors.torch.load(data[HEAD.size :])
             own, text = (tensors.pop(name).numpy().tobytes() for name in ("note", "facts"))
             facts = json.loads(text)
             return cls(own, dict(facts["model"]), int(facts["tokens"]), tensors)

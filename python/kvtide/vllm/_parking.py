@@ -153,7 +153,7 @@ class Parking:
             blank = kvtide.Cache(1, query_heads=1, kv_heads=1, head_dim=8, budget="1MiB", threads=1)
             sign = blank.to_bytes(note=note)
             for key in keys:
-                client.import_snapshot(key, sign)
+                client.import_snapshot(key, sign, expendable=True)
 
         self._writer.submit("list a snapshot in the sidecar", post)
 

@@ -39,7 +39,7 @@ class Uploads:
         parcel = _Parcel(cache, order.note)
 
         def send(client: Client) -> bool:
-            client.import_snapshot(f"{order.name}-{self._rank}", parcel.pack())
+            client.import_snapshot(f"{order.name}-{self._rank}", parcel.pack(), expendable=True)
             return True
 
         self._pending[order.checkpoint] = parcel, self._sidecar.submit("park a checkpoint", send)
