@@ -27,6 +27,10 @@ int64_t BytesOf(const MutableTokens& rows) {
   return rows.tokens * rows.token_stride * ElementBytes(rows.dtype);
 }
 
+bool IsShared(const v1::Tensor& tensor) {
+  return tensor.place_case() == v1::Tensor::kOffset;
+}
+
 // With no data yet, unless it is in shared memory.
 absl::StatusOr<MutableTokens> ViewOf(absl::string_view field,
                                      const v1::Tensor& tensor,
@@ -42,7 +46,7 @@ absl::StatusOr<MutableTokens> ViewOf(absl::string_view field,
   }
   auto rows = MutableTokens::Dense(nullptr, dtype, tensor.tokens(),
                                    tensor.heads(), tensor.dim());
-  if (!tensor.has_offset()) return rows;
+  if (!IsShared(tensor)) return rows;
   const uint64_t offset = tensor.offset();
   if (offset % 4 != 0 || offset > region.bytes ||
       static_cast<uint64_t>(BytesOf(rows)) > region.bytes - offset) {
@@ -58,11 +62,11 @@ absl::StatusOr<Tokens> InputOf(absl::string_view field,
                                const v1::Tensor& tensor, const Region& region) {
   KVTIDE_ASSIGN_OR_RETURN(const MutableTokens rows,
                           ViewOf(field, tensor, region));
-  if (!tensor.has_offset() && std::ssize(tensor.data()) != BytesOf(rows)) {
+  if (!IsShared(tensor) && std::ssize(tensor.data()) != BytesOf(rows)) {
     return Invalid(field, ".data has ", tensor.data().size(),
                    " bytes, but its shape needs ", BytesOf(rows));
   }
-  return Tokens::Dense(tensor.has_offset() ? rows.data : tensor.data().data(),
+  return Tokens::Dense(IsShared(tensor) ? rows.data : tensor.data().data(),
                        rows.dtype, rows.tokens, rows.heads, rows.dim);
 }
 
