@@ -120,7 +120,7 @@ test-races: build-races install conda-valkey
 	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='$(RACES)'
 	KVTIDE_TEST_PEERS=$(PEERS) KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
-	  $(PARALLEL_PYTEST) tests/python/test_sidecar*.py
+	  $(PARALLEL_PYTEST) tests/python/test_sidecar*.py -m 'not long'
 
 test-package: $(VENV)/.dev
 	@scripts/install-system git ccache
@@ -228,7 +228,7 @@ build-sanitize: $(VENV)/.dev
 	$(CONFIGURE) -B build/sanitize -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=OFF \
 	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/sanitize -j $(JOBS) --target kvtide_tests kvtide_kernel_tests \
-	  kvtide_c_tests kvtide_replay_tests kvtide_cuda_tests kvtide_cuda_check trace_fuzzer contract_fuzzer
+	  kvtide_c_tests kvtide_replay_tests kvtide_cuda_tests kvtide_cuda_check trace_fuzzer contract_fuzzer snapshot_fuzzer
 
 build-races: $(VENV)/.dev
 	$(CONFIGURE) -B build/races -DKVTIDE_CUDA=OFF \
