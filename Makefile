@@ -18,8 +18,9 @@ PROGRAM_PACKAGES := libprotobuf-dev protobuf-compiler libssl-dev libcli11-dev \
   pkg-config libgrpc++-dev protobuf-compiler-grpc libhiredis-dev prometheus-cpp-dev
 # A conda environment with a compiler, such as environment.yml's, has the libraries too.
 INSTALL_LIBRARIES := $(if $(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/bin/c++)),:,scripts/install-system)
-TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev \
-  clang-format redis-server openssl
+TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev redis-server openssl
+# Ubuntu 22.04's clang brings its own.
+CLANG_RUNTIME = $(if $(shell grep -s =jammy /etc/os-release),,libclang-rt-dev)
 CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_TESTS=ON
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 SYSTEM ?= debian-12
@@ -158,7 +159,7 @@ test-vllm: install $(VENV)/vllm/.done
 # What it finds lands in testdata/fuzz, where test-cpp reruns it.
 FUZZERS ?= trace contract snapshot step
 fuzz: $(VENV)/.dev
-	@scripts/install-system clang libclang-rt-dev
+	@scripts/install-system clang $(CLANG_RUNTIME)
 	cmake -B build/fuzz -G Ninja -DKVTIDE_TESTS=ON -DKVTIDE_SANITIZE=ON -DKVTIDE_SERVER=ON -DKVTIDE_FUZZ=ON \
 	  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
 	cmake --build build/fuzz -j $(JOBS) --target $(FUZZERS:%=%_fuzzer)
@@ -170,7 +171,7 @@ fuzz: $(VENV)/.dev
 
 # clang-tidy cannot read GCC's precompiled headers. Without them it also finds a missing #include.
 lint: build install peer-sources
-	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --quiet .
 	mkdir -p build/tidy
@@ -180,7 +181,7 @@ lint: build install peer-sources
 	  xargs -P $(JOBS) -L 1 env
 
 format: $(VENV)/.dev
-	clang-format -i $(CXX_FILES)
+	$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format --quiet .
 
@@ -244,9 +245,9 @@ $(VENV)/.tools: Makefile
 
 $(VENV)/.dev: $(VENV)/.tools
 	@scripts/install-system $(TEST_PACKAGES)
-	@echo "Installing pytest, clang-tidy, ruff and mypy into $(VENV)"
+	@echo "Installing pytest, clang-format, clang-tidy, ruff and mypy into $(VENV)"
 	@$(PIP) pytest pytest-xdist 'clang-tidy~=22.1.8' 'ruff~=0.17.8' 'mypy~=2.5.0' \
-	  grpcio-health-checking grpcio-reflection gguf sentencepiece
+	  clang-format==14.0.6 grpcio-health-checking grpcio-reflection gguf sentencepiece
 	@touch $@
 
 chromium:
