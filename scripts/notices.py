@@ -57,7 +57,8 @@ def bundled(wheel: Path) -> set[Path]:
 
 def from_python(files: set[Path]) -> tuple[Notices, set[Path]]:
     """The notices of Python and its packages, and which of the files those cover."""
-    notices, covered = {}, set()
+    notices: Notices = {}
+    covered: set[Path] = set()
     for package in importlib.metadata.distributions():
         paths = {Path(str(file.locate())).resolve() for file in package.files or []}
         if not (used := paths & files):
