@@ -12,8 +12,10 @@
 #include <memory>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "base/crc32c.h"
 #include "base/descriptor.h"
+#include "cachemgr/internal/snapshot/header.h"
 #include "cachemgr/internal/snapshot/stream.h"
 
 namespace kvtide {
@@ -23,7 +25,7 @@ using internal::CorruptSnapshot;
 using internal::kSnapshotMagic;
 
 constexpr size_t kWordBytes = sizeof(uint32_t);
-constexpr size_t kStartBytes = kSnapshotMagic.size() + kWordBytes;
+constexpr size_t kStartBytes = internal::kSnapshotBufferBytes;
 
 uint32_t LastWord(const std::string& bytes) {
   uint32_t word = 0;
@@ -83,13 +85,25 @@ absl::Status SnapshotChecker::Add(absl::string_view bytes) {
   return absl::OkStatus();
 }
 
-absl::Status SnapshotChecker::Finish() const {
-  if (start_.size() < kSnapshotMagic.size()) return internal::NotASnapshot();
-  if (bytes_ < int64_t{kStartBytes + kWordBytes})
-    return CorruptSnapshot("it is cut short");
-  if (LastWord(end_) != checksum_)
+absl::Status SnapshotChecker::Finish(int64_t most_note_bytes) const {
+  const bool is_all = std::ssize(start_) == bytes_;
+  if (!is_all && LastWord(end_) != checksum_)
     return CorruptSnapshot("its checksum is wrong");
-  return internal::CheckVersion(LastWord(start_));
+  // The start is read as a snapshot of its own.
+  const uint32_t checksum = Crc32c(start_, 0);
+  const std::string start = absl::StrCat(
+      start_, absl::string_view(reinterpret_cast<const char*>(&checksum),
+                                is_all ? 0 : kWordBytes));
+  return internal::SnapshotReader::Read(
+      ByteSource::Of(start), [&](internal::SnapshotReader& reader) {
+        absl::Status status = internal::ReadHeader(reader).status();
+        const int64_t note = reader.longest_text();
+        if (is_all || reader.ok() || note > bytes_) return status;
+        if (note <= most_note_bytes) return absl::OkStatus();
+        return absl::InvalidArgumentError(
+            absl::StrCat("the size of note is ", note, ", but the limit is ",
+                         most_note_bytes));
+      });
 }
 
 }  // namespace kvtide

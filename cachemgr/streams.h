@@ -47,11 +47,11 @@ struct Loading {
 absl::StatusOr<Cache> LoadFrom(ByteSource source, const Pool& pool,
                                const Loading& loading);
 
-// Checks the first bytes and the checksum of a snapshot as it goes by.
+// Checks the header and the checksum of a snapshot as it goes by.
 class SnapshotChecker {
  public:
   absl::Status Add(absl::string_view bytes);
-  absl::Status Finish() const;
+  absl::Status Finish(int64_t most_note_bytes) const;
 
  private:
   std::string start_;

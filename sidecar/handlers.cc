@@ -158,9 +158,11 @@ absl::Status Caller::SetBudget(const v1::SetBudgetRequest& in,
 absl::Status Caller::Reset(const v1::Handle& in, v1::Nothing& /*out*/) {
   return With(in, [](Session&, Sequence& sequence) {
     sequence.CollectStats();
-    sequence.cache.Reset();
-    sequence.CollectStats();
-    return absl::OkStatus();
+    return sequence.reservation.Change(sequence.cache, {}, [&] {
+      sequence.cache.Reset();
+      sequence.CollectStats();
+      return absl::OkStatus();
+    });
   });
 }
 

@@ -27,7 +27,7 @@ inline constexpr int64_t kMaxHeaderBytes = kMaxNoteBytes + (16 << 20);
 inline constexpr int64_t kRetryBytes = 256 << 20;
 // Each of these at work holds a few pieces of a snapshot.
 inline constexpr int kMaxParksAndResumes = 6;
-inline constexpr int kMaxImportsAndExports = 3;
+inline constexpr int kMaxImportsAndExports = 4;
 inline constexpr int kRescueThreads = 6;
 
 inline absl::Status CheckAtMost(absl::string_view what, int64_t count,

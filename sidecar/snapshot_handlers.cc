@@ -31,7 +31,8 @@ absl::Status Caller::Park(const v1::ParkRequest& in, v1::Nothing& /*out*/) {
       in.handle(), [&](Session& session, Sequence& sequence) -> absl::Status {
         KVTIDE_RETURN_IF_ERROR(components_.snapshots.CheckName(in.name()));
         KVTIDE_RETURN_IF_ERROR(CheckNote(in.note()));
-        KVTIDE_ASSIGN_OR_RETURN(const auto turn, components_.parks.Take(call_));
+        KVTIDE_ASSIGN_OR_RETURN(const auto turn,
+                                components_.parks.Take(tenant_, call_));
         KVTIDE_RETURN_IF_ERROR(components_.snapshots.Put(
             tenant_, in.name(), KeepingOf(in.expendable()),
             [&](ByteSink sink) {
@@ -60,7 +61,8 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
                      }};
   if (in.has_model_id()) loading.expected.model_id = in.model_id();
   KVTIDE_ASSIGN_OR_RETURN(loading.expected.layers, FromMessage(in.layers()));
-  KVTIDE_ASSIGN_OR_RETURN(const auto turn, components_.parks.Take(call_));
+  KVTIDE_ASSIGN_OR_RETURN(const auto turn,
+                          components_.parks.Take(tenant_, call_));
   KVTIDE_RETURN_IF_ERROR(components_.registry.RescueFirst(tenant_, in.name()));
   KVTIDE_ASSIGN_OR_RETURN(ByteSource source,
                           components_.snapshots.Open(tenant_, in.name()));
@@ -86,7 +88,8 @@ absl::Status Caller::Resume(const v1::ResumeRequest& in,
 absl::Status Caller::ExportSnapshot(
     const v1::SnapshotName& in,
     absl::FunctionRef<bool(const v1::SnapshotPiece&)> send) {
-  KVTIDE_ASSIGN_OR_RETURN(const auto turn, components_.streams.Take(call_));
+  KVTIDE_ASSIGN_OR_RETURN(const auto turn,
+                          components_.streams.Take(tenant_, call_));
   KVTIDE_RETURN_IF_ERROR(components_.registry.RescueFirst(tenant_, in.name()));
   KVTIDE_ASSIGN_OR_RETURN(const ByteSource source,
                           components_.snapshots.Open(tenant_, in.name()));
@@ -102,7 +105,8 @@ absl::Status Caller::ExportSnapshot(
 
 absl::Status Caller::ImportSnapshot(
     absl::FunctionRef<bool(v1::SnapshotPiece&)> receive) {
-  KVTIDE_ASSIGN_OR_RETURN(const auto turn, components_.streams.Take(call_));
+  KVTIDE_ASSIGN_OR_RETURN(const auto turn,
+                          components_.streams.Take(tenant_, call_));
   v1::SnapshotPiece piece;
   const auto next = [&] {
     return components_.streams.AwaitClient(turn,
@@ -115,7 +119,7 @@ absl::Status Caller::ImportSnapshot(
       KVTIDE_RETURN_IF_ERROR(checker.Add(piece.data()));
       KVTIDE_RETURN_IF_ERROR(sink(piece.data()));
     } while (next());
-    return checker.Finish();
+    return checker.Finish(kMaxNoteBytes);
   };
   return components_.snapshots.Put(tenant_, std::string(piece.name()),
                                    KeepingOf(piece.expendable()), fill,

@@ -1,6 +1,7 @@
 #include "sidecar/turns.h"
 
-#include <iterator>
+#include <map>
+#include <string>
 
 #include "base/status_macros.h"
 
@@ -11,18 +12,37 @@ constexpr milliseconds kLookInterval(100);
 
 }  // namespace
 
-absl::StatusOr<Turns::Turn> Turns::Take(const Call& call) {
+void Turns::Deal() {
+  int taken = 0;
+  std::map<std::string, int> taken_by;
+  for (const Place& place : line_) {
+    taken += place.has_turn ? 1 : 0;
+    taken_by[place.tenant.id] += place.has_turn ? 1 : 0;
+  }
+  for (Place& place : line_) {
+    int& own = taken_by[place.tenant.id];
+    if (place.has_turn || taken == at_once_ || own == at_once_ - 1) continue;
+    place.has_turn = true;
+    ++taken;
+    ++own;
+    dealt_.notify_all();
+  }
+}
+
+absl::StatusOr<Turns::Turn> Turns::Take(const Tenant& tenant,
+                                        const Call& call) {
   Turn turn;  // It must be destroyed after the lock.
   std::unique_lock lock(mutex_);
-  const auto place = line_.insert(line_.end(), {call});
+  const auto place = line_.insert(line_.end(), {tenant, call});
   turn = Turn(&*place, [this, place](Place* /*unused*/) {
     const std::lock_guard lock(mutex_);
     line_.erase(place);
-    moved_.notify_all();
+    Deal();
   });
-  while (std::distance(line_.begin(), place) >= at_once_) {
+  Deal();
+  while (!place->has_turn) {
     KVTIDE_RETURN_IF_ERROR(call.wanted());
-    moved_.wait_until(lock, WallClock::now() + kLookInterval);
+    dealt_.wait_until(lock, WallClock::now() + kLookInterval);
   }
   return turn;
 }
@@ -39,7 +59,7 @@ bool Turns::AwaitClient(const Turn& turn, absl::FunctionRef<bool()> exchange) {
 
 void Turns::CancelStalled(milliseconds patience) {
   const std::lock_guard lock(mutex_);
-  for (const auto& [call, waits_since] : line_) {
+  for (const auto& [tenant, call, has_turn, waits_since] : line_) {
     if (waits_since && Clock::now() - *waits_since > patience) call.cancel();
   }
 }

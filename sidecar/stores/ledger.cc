@@ -71,12 +71,12 @@ Ledger::Bytes Ledger::OfKey(const std::string& key) const {
   return {entry.keeping == Keeping::kExpendable ? 0 : entry.bytes, entry.bytes};
 }
 
-std::optional<std::string> Ledger::OldestExpendable(
+std::optional<Store::Entry> Ledger::OldestExpendable(
     const std::string& account, const std::string& except) const {
   const auto found = accounts_.find(account);
   if (found == accounts_.end()) return std::nullopt;
   for (const auto& [expiry, key] : found->second.expendable) {
-    if (key != except) return std::string(key);
+    if (key != except) return Get(std::string(key));
   }
   return std::nullopt;
 }

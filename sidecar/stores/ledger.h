@@ -40,8 +40,8 @@ class Ledger {
   int64_t size() const { return std::ssize(lines_); }
   Bytes OfAccount(const std::string& account) const;
   Bytes OfKey(const std::string& key) const;
-  std::optional<std::string> OldestExpendable(const std::string& account,
-                                              const std::string& except) const;
+  std::optional<Store::Entry> OldestExpendable(const std::string& account,
+                                               const std::string& except) const;
 
  private:
   struct Line {

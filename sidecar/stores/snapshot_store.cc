@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -64,23 +65,28 @@ Ledger::Bytes SnapshotStore::Beside(const Ledger& ledger,
   Ledger::Bytes held = ledger.OfAccount(cap.account);
   held.kept -= ledger.OfKey(arrival.key).kept;
   held.all -= ledger.OfKey(arrival.key).all;
-  for (const auto& [key, bytes] : arrivals_) {
+  for (const auto& [key, bytes, expiry, keeping] : arrivals_) {
     if (key == arrival.key || !Ledger::Covers(cap.account, key)) continue;
-    held.kept += std::max<int64_t>(0, bytes - ledger.OfKey(key).kept);
     held.all += std::max<int64_t>(0, bytes - ledger.OfKey(key).all);
+    if (keeping == Keeping::kExpendable) continue;
+    held.kept += std::max<int64_t>(0, bytes - ledger.OfKey(key).kept);
   }
   return held;
 }
 
-absl::Status SnapshotStore::CheckRoom(const Arrival& arrival, const Cap& cap) {
-  const int64_t kept = inventory_->With(
-      [&](const Ledger& ledger) { return Beside(ledger, arrival, cap).kept; });
-  if (arrival.bytes <= cap.bytes - kept) return absl::OkStatus();
-  inventory_->Doubt();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the snapshot has at least ", arrival.bytes, " bytes, but ",
-                   cap.holder, " holds ", kept, " of at most ", cap.bytes,
-                   "; delete snapshots or raise ", cap.remedy));
+absl::Status SnapshotStore::CheckRoom(const Ledger& ledger,
+                                      const Arrival& arrival,
+                                      std::span<const Cap> caps) {
+  for (const Cap& cap : caps) {
+    const int64_t kept = Beside(ledger, arrival, cap).kept;
+    if (arrival.bytes <= cap.bytes - kept) continue;
+    inventory_->Doubt();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the snapshot has at least ", arrival.bytes, " bytes, but ", cap.holder,
+        " holds ", kept, " of at most ", cap.bytes,
+        "; delete snapshots or raise ", cap.remedy));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status SnapshotStore::MakeRoom(const Arrival& arrival, const Cap& cap) {
@@ -89,18 +95,22 @@ absl::Status SnapshotStore::MakeRoom(const Arrival& arrival, const Cap& cap) {
                ? std::nullopt
                : ledger.OldestExpendable(cap.account, arrival.key);
   };
-  while (const std::optional<std::string> key = inventory_->With(choose)) {
-    Store::Entry left = {*key};
-    absl::Status status = store_->Delete(*key, [&](const Store::Entry& entry) {
-      if (entry.keeping == Keeping::kExpendable) return absl::OkStatus();
-      left = entry;
-      return absl::NotFoundError("");
-    });
+  while (const std::optional<Store::Entry> oldest = inventory_->With(choose)) {
+    Store::Entry left = {oldest->key};
+    absl::Status status =
+        store_->Delete(oldest->key, [&](const Store::Entry& entry) {
+          if (entry.keeping == Keeping::kExpendable) return absl::OkStatus();
+          left = entry;
+          return absl::NotFoundError("");
+        });
     if (!status.ok() && !absl::IsNotFound(status)) return status;
     if (status.ok()) metrics_.evictions.Increment();
-    inventory_->With([&](Ledger& ledger) { ledger.Set(left); });
+    inventory_->With([&](Ledger& ledger) {
+      // Otherwise it has heard of a later change already.
+      if (ledger.Get(left.key).expiry == oldest->expiry) ledger.Set(left);
+    });
   }
-  return CheckRoom(arrival, cap);
+  return absl::OkStatus();
 }
 
 absl::Status SnapshotStore::Put(const Tenant& tenant, const std::string& name,
@@ -111,29 +121,39 @@ absl::Status SnapshotStore::Put(const Tenant& tenant, const std::string& name,
   const Cap caps[] = {{tenant.id, tenant.allowance.store_bytes, "the tenant",
                        "its store quota"},
                       {kEverybody, cap_bytes_, "the store", "--store-size"}};
-  const auto arrival = inventory_->With([&](Ledger& /*ledger*/) {
-    return arrivals_.insert(arrivals_.end(), {KeyOf(tenant, name)});
-  });
+  Arrival arrival = {.key = KeyOf(tenant, name), .keeping = keeping};
+  std::optional<std::list<Arrival>::iterator> place;
   const absl::Cleanup leave = [&] {
-    inventory_->With([&](Ledger& /*ledger*/) { arrivals_.erase(arrival); });
+    if (place)
+      inventory_->With([&](Ledger& /*ledger*/) { arrivals_.erase(*place); });
+  };
+  const auto check = [&](const Ledger& ledger) {
+    return CheckRoom(ledger, arrival, caps);
+  };
+  const auto make_room = [&]() -> absl::Status {
+    for (const Cap& cap : caps) KVTIDE_RETURN_IF_ERROR(MakeRoom(arrival, cap));
+    return absl::OkStatus();
   };
   const auto fill_within_caps = [&](ByteSink sink) -> absl::Status {
     KVTIDE_RETURN_IF_ERROR(fill([&](absl::string_view bytes) -> absl::Status {
       KVTIDE_RETURN_IF_ERROR(wanted());
-      inventory_->With(
-          [&](Ledger& /*ledger*/) { arrival->bytes += std::ssize(bytes); });
-      for (const Cap& cap : caps)
-        KVTIDE_RETURN_IF_ERROR(CheckRoom(*arrival, cap));
+      arrival.bytes += std::ssize(bytes);
+      KVTIDE_RETURN_IF_ERROR(inventory_->With(check));
       return sink(bytes);
     }));
-    for (const Cap& cap : caps) KVTIDE_RETURN_IF_ERROR(MakeRoom(*arrival, cap));
-    return absl::OkStatus();
+    KVTIDE_RETURN_IF_ERROR(inventory_->With([&](const Ledger& ledger) {
+      absl::Status room = check(ledger);
+      if (room.ok()) place = arrivals_.insert(arrivals_.end(), arrival);
+      return room;
+    }));
+    return make_room();
   };
   // A park that its client has given up must not replace a later one.
   KVTIDE_RETURN_IF_ERROR(
-      store_->Put(arrival->key, keeping, fill_within_caps,
+      store_->Put(arrival.key, keeping, fill_within_caps,
                   [&](const Store::Entry& /*old*/) { return wanted(); }));
-  inventory_->CatchUp().IgnoreError();
+  // An expendable one that came at the same time can give way only now.
+  if (inventory_->CatchUp().ok()) make_room().IgnoreError();
   return absl::OkStatus();
 }
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/status.h"
@@ -48,10 +48,7 @@ class SnapshotStore {
   absl::StatusOr<Store::Entries> List(const Tenant& tenant);
 
  private:
-  struct Arrival {
-    std::string key;
-    int64_t bytes = 0;
-  };
+  using Arrival = Store::Entry;
   struct Cap {
     std::string account;
     int64_t bytes;
@@ -59,17 +56,19 @@ class SnapshotStore {
     const char* remedy;
   };
 
-  // What the account holds and is being sent, less the arrival's own key.
+  // What the account holds or is about to, less the arrival's own key.
   Ledger::Bytes Beside(const Ledger& ledger, const Arrival& arrival,
                        const Cap& cap) const;
-  absl::Status CheckRoom(const Arrival& arrival, const Cap& cap);
+  absl::Status CheckRoom(const Ledger& ledger, const Arrival& arrival,
+                         std::span<const Cap> caps);
   absl::Status MakeRoom(const Arrival& arrival, const Cap& cap);
 
   const std::unique_ptr<Store> store_;
   const int64_t cap_bytes_;
   Metrics& metrics_;
   std::unique_ptr<Inventory> inventory_;
-  std::list<Arrival> arrivals_;  // Guarded by the inventory's With.
+  // Those that have come whole and have room. Guarded by the inventory's With.
+  std::list<Arrival> arrivals_;
 };
 
 }  // namespace kvtide::server

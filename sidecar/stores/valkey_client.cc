@@ -149,8 +149,8 @@ class SocketConnection final : public Connection {
     } else if (!address_.password.empty()) {
       greeting.push_back({"AUTH", address_.password});
     }
-    // A replica refuses this, and so does a cluster, as the keys' slots differ.
-    greeting.push_back({"UNLINK", "kvtide:a", "kvtide:b"});
+    // A cluster refuses this, as the keys' slots differ.
+    greeting.push_back({"EXISTS", "kvtide:a", "kvtide:b"});
     if (!address_.database.empty())
       greeting.push_back({"SELECT", address_.database});
     return Call(greeting).status();

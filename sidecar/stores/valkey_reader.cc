@@ -14,7 +14,7 @@ namespace {
 constexpr int kOpenTries = 8;
 
 // While it is among a snapshot's readers, whoever replaces that leaves the
-// pieces for a while.
+// pieces, for the last reader to remove.
 class Reader {
  public:
   // The connection watches the snapshot's key.
@@ -22,9 +22,7 @@ class Reader {
       : connection_(std::move(connection)), manifest_(std::move(manifest)) {}
 
   ~Reader() {
-    if (name_.empty()) return;
-    connection_->CallOne({"SREM", kReadersPrefix + manifest_.id, name_})
-        .IgnoreError();
+    if (!name_.empty()) Leave().IgnoreError();
   }
 
   absl::Status Begin() {
@@ -58,6 +56,19 @@ class Reader {
   }
 
  private:
+  absl::Status Leave() {
+    const std::string readers = kReadersPrefix + manifest_.id;
+    KVTIDE_ASSIGN_OR_RETURN(
+        const auto replies,
+        connection_->Call({{"SREM", readers, name_}, {"EXISTS", readers}}));
+    KVTIDE_ASSIGN_OR_RETURN(const auto now,
+                            ReadManifests(*connection_, {manifest_.entry.key}));
+    if (replies[1].integer > 0 || now[0].id == manifest_.id)
+      return absl::OkStatus();
+    return connection_->CallOne({"UNLINK", kPiecesPrefix + manifest_.id})
+        .status();
+  }
+
   // kNotFound if the piece is no longer to be had.
   absl::Status Fetch() {
     const bool whole = manifest_.id.empty();

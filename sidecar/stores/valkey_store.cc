@@ -138,6 +138,7 @@ class ValkeyStore final : public Store {
     if (!absl::IsResourceExhausted(status)) return status;
     // A full Valkey takes no transaction, nor anybody's new snapshot.
     KVTIDE_ASSIGN_OR_RETURN(const auto old, ReadManifests(*connection, {key}));
+    KVTIDE_RETURN_IF_ERROR(if_there(old[0].entry));
     const absl::Cleanup note = [&] { unannounced_.Add({key}); };
     return connection
         ->CallOne({"UNLINK", kSnapshotPrefix + key, kPiecesPrefix + old[0].id})
@@ -219,10 +220,13 @@ class ValkeyStore final : public Store {
 };
 
 absl::Status CheckFit(Connection& connection, const StoreOptions& options) {
-  if (options.may_evict) return absl::OkStatus();
+  // A replica refuses this.
+  KVTIDE_RETURN_IF_ERROR(connection.CallOne({"UNLINK", "kvtide:a"}).status());
   const absl::StatusOr<Reply> info = connection.CallOne({"INFO"});
-  if (!info.ok() ||
-      !absl::StrContains(info->text, "maxmemory_policy:noeviction")) {
+  const auto says = [&](absl::string_view line) {
+    return info.ok() && absl::StrContains(info->text, line);
+  };
+  if (!options.may_evict && !says("maxmemory_policy:noeviction")) {
     return absl::FailedPreconditionError(absl::StrCat(
         "Valkey could drop snapshots that were acknowledged, as ",
         info.ok() ? "its maxmemory-policy is not noeviction; set that"
@@ -230,7 +234,7 @@ absl::Status CheckFit(Connection& connection, const StoreOptions& options) {
                     "allow that",
         ", or accept the risk with --store-may-evict"));
   }
-  if (absl::StrContains(info->text, "aof_enabled:0")) {
+  if (says("aof_enabled:0")) {
     Log("Valkey has appendonly off, so its restart would lose recent "
         "snapshots");
   }

@@ -52,7 +52,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   SnapshotChecker checker;
   const bool passes = checker.Add(bytes.substr(0, size / 2)).ok() &&
                       checker.Add(bytes.substr(size / 2)).ok() &&
-                      checker.Finish().ok();
+                      checker.Finish(INT64_MAX).ok();
   absl::StatusOr<Cache> cache =
       LoadFrom(ByteSource::Of(bytes), pool, {.check = CheckSmall});
   if (!cache.ok()) return 0;

@@ -1,5 +1,6 @@
 """No call waits without a bound, or for another's work."""
 
+import gc
 import json
 import os
 import subprocess
@@ -66,6 +67,18 @@ def test_a_call_of_an_earlier_round_is_refused(serve):
     cache._handle.round -= 1
     with pytest.raises(ValueError, match="gone on to 1"):
         feed(cache, 1)
+
+
+def test_a_cache_is_collected_after_a_step_has_failed(serve):
+    client = serve().connect()
+    cache = filled(client.create)
+    with pytest.raises(TypeError, match="float64"):
+        cache.attend(0, *(x.astype(np.float64) for x in rows(1)), out=rows(1)[0])
+    feed(cache, 1)
+    del cache
+    gc.collect()
+    other = client.create(**SHAPE)
+    assert list(client.sequences()) == [other._handle.sequence]
 
 
 def test_a_park_that_was_given_up_does_not_replace_a_later_one(serve, tmp_path):

@@ -1,5 +1,6 @@
 """The server's limits, and each tenant's."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 
 import kvtide
 from kvtide._core import policy_names
+from kvtide.client._protocol import pb
 from sidecar import SANITIZED, SHAPE, TOKENS, feed, refusal, snapshot_of, until
 
 
@@ -55,6 +57,10 @@ def test_a_pin_that_the_server_has_no_room_for_changes_nothing(serve):
     before = client.info()["reserved_bytes"]
     with pytest.raises(kvtide.BudgetError, match="the server's memory"):
         cache.pin(0, 400)
+    assert client.info()["reserved_bytes"] == before
+    cache.pin(0, 8)
+    assert client.info()["reserved_bytes"] > before
+    cache.reset()
     assert client.info()["reserved_bytes"] == before
 
 
@@ -137,6 +143,33 @@ def test_a_tenant_at_its_store_quota_gives_up_only_its_own(store, tenants):
     with pytest.raises(kvtide.BudgetError, match="the tenant holds"):
         put(one, "d", 100)
     assert (names(one), names(two)) == (["b", "c"], ["other's"])
+
+
+def test_unfinished_imports_take_nothing_from_another_tenant(store, tenants):
+    _, one, two = tenants("--store", store, "--store-size", "10MiB")
+    put(two, "old", 4096, expendable=True)
+    large, sent, go_on = snapshot_of(20 << 20), threading.Semaphore(0), threading.Event()
+
+    def stalling():
+        for at in range(0, 9 << 20, 1 << 20):
+            yield pb.SnapshotPiece(name="stalled", data=large[at : at + (1 << 20)])
+        sent.release()
+        go_on.wait()
+
+    link = one._connection
+    calls = [link.stubs["ImportSnapshot"].future(stalling(), 60, link.metadata) for _ in range(5)]
+    for _ in range(3):
+        assert sent.acquire(timeout=30)
+    put(two, "new", 4096)
+    assert (names(two), [call.done() for call in calls]) == (["new", "old"], [False] * 5)
+    go_on.set()
+
+
+def test_expendable_imports_at_once_all_succeed_within_the_cap(store, serve):
+    client = serve("--store", store, "--store-size", "10MiB").connect()
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda name: put(client, name, 6000, expendable=True), "abcdefgh"))
+    assert len(names(client)) <= 1
 
 
 def test_imports_at_once_do_not_pass_the_cap(store, serve):

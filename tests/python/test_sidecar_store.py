@@ -17,6 +17,23 @@ from sidecar import SANITIZED, SHAPE, TOKENS, feed, filled, snapshot_of, until
 from valkey import Valkey
 
 
+def checksummed(body):
+    crc = 0xFFFFFFFF
+    for byte in body:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return body + (crc ^ 0xFFFFFFFF).to_bytes(4, "little")
+
+
+@pytest.mark.skipif(SANITIZED, reason="it is slow there")
+def test_a_note_that_could_not_be_resumed_is_not_imported(serve, tmp_path):
+    snapshot = kvtide.Cache(**SHAPE).to_bytes(note=bytes((224 << 20) + 1))
+    with pytest.raises(ValueError, match="the size of note is 234881025"):
+        serve("--store", tmp_path).connect().import_snapshot("name", snapshot)
+    assert not list(tmp_path.iterdir())
+
+
 def test_any_replica_resumes_under_any_name(store, serve, tmp_path):
     first, second = (serve("--store", store).connect() for _ in range(2))
     names = sorted(["../x", "/etc", "a*", ".", "naïve 窓", "\0\n", "x" * 100])
@@ -48,7 +65,7 @@ def test_an_engine_parks_its_own_pages(store, serve):
         client.resume("mine", model_id="two")
     with pytest.raises(ValueError, match="in shape"):
         client.resume("mine", layers=[kvtide.Layer(4, 2, 64)] * 2)
-    for damaged in (snapshot[:-1], b""):
+    for damaged in (snapshot[:-1], b"", checksummed(snapshot[:20])):
         with pytest.raises(kvtide.SnapshotError):
             client.import_snapshot("mine", damaged)
     assert contents(client.resume("mine")) == contents(local)

@@ -7,6 +7,7 @@ import pytest
 import kvtide
 from helpers import TESTDATA
 from kvtide.client import NotFoundError
+from kvtide.client._protocol import pb
 from sidecar import feed, filled, refusal, self_signed, snapshot_of, until
 from valkey import Valkey, free_port
 
@@ -49,6 +50,16 @@ def test_a_park_looks_at_no_other_key(serve, valkey):
         cache.park(name, keep=True)
     assert valkey.calls_of("scan") == scans > 0
     assert len(valkey.call("KEYS", "kvtide:pieces:*")) == 3
+
+
+def test_the_last_reader_removes_pieces_that_were_replaced(serve, valkey):
+    client = serve("--store", valkey.url).connect()
+    client.import_snapshot("name", snapshot_of(30 << 20))
+    pieces = client._connection.call("ExportSnapshot", pb.SnapshotName(name="name"))
+    next(pieces)
+    client.delete("name")
+    assert len(list(pieces)) == 30
+    assert valkey.call("KEYS", "*") == ["kvtide:changes"]
 
 
 def test_the_documented_acl_is_enough_and_its_secrets_are_decoded(serve, tmp_path, valkey):

@@ -10,15 +10,19 @@
 
 namespace kvtide::internal {
 
-absl::Status NotASnapshot() {
-  return absl::DataLossError("this is not a kvtide snapshot");
-}
+namespace {
 
 absl::Status CheckVersion(uint32_t version) {
   if (version >= 1 && version <= kSnapshotVersion) return absl::OkStatus();
   return absl::UnimplementedError(absl::StrCat(
       "the snapshot is of version ", version, ", but this kvtide reads 1 to ",
       kSnapshotVersion, "; use a newer kvtide"));
+}
+
+}  // namespace
+
+absl::Status NotASnapshot() {
+  return absl::DataLossError("this is not a kvtide snapshot");
 }
 
 absl::Status CorruptSnapshot(absl::string_view how) {
@@ -116,6 +120,7 @@ void SnapshotReader::Take(void* to, size_t count) {
 void SnapshotReader::Text(std::string& text) {
   uint32_t count = 0;
   (*this)(count);
+  longest_text_ = std::max(longest_text_, count);
   ok_ = ok_ && count <= bytes_left();
   text.resize(ok_ ? count : 0);
   for (size_t at = 0; at < text.size(); at += kSnapshotBufferBytes) {

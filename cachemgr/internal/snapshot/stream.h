@@ -76,6 +76,8 @@ class SnapshotReader {
 
   uint32_t version() const { return version_; }
   bool ok() const { return ok_; }
+  // As stated, whether or not it was all there.
+  uint32_t longest_text() const { return longest_text_; }
   int64_t bytes_left() const { return unread_ + std::ssize(rest_) - withheld_; }
   // Until the next such call, it acts as if it ended after that many bytes.
   void AllowOnly(int64_t bytes) {
@@ -119,12 +121,12 @@ class SnapshotReader {
   absl::string_view rest_;  // The end of the buffer.
   uint32_t checksum_ = 0;
   uint32_t version_ = 0;
+  uint32_t longest_text_ = 0;
   bool ok_ = true;
   absl::Status status_;  // The source's.
 };
 
 absl::Status NotASnapshot();
-absl::Status CheckVersion(uint32_t version);
 absl::Status CorruptSnapshot(absl::string_view how);
 // For a snapshot that holds `what`, which this release does not know.
 absl::Status FromLaterRelease(absl::string_view what);

@@ -15,6 +15,7 @@ import grpc
 from kvtide._text import read_text
 from kvtide.client._protocol import MAX_MESSAGE_BYTES, LostError, pb, stubs, translated
 
+_LAST_ROUND = 2**64 - 1
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
@@ -129,7 +130,8 @@ class Connection:
         self.check_usable()
         with self._releasing:
             while self.abandoned:
-                handle = pb.Handle(session=self.session, sequence=self.abandoned[0])
+                number = self.abandoned[0]
+                handle = pb.Handle(session=self.session, sequence=number, round=_LAST_ROUND)
                 with contextlib.suppress(LookupError):
                     self.call("Release", handle)
                 self.abandoned.popleft()
