@@ -1,7 +1,6 @@
 #include "cachemgr/internal/backing/exact_pages.h"
 
 #include <algorithm>
-#include <ranges>
 
 namespace kvtide::internal {
 namespace {
@@ -197,8 +196,8 @@ void ExactPages::DropIndexed(int layer, int head, WindowRange range) {
     if (entry.index >= range.end) break;
     if (entry.index >= range.first) dropped.push_back(entry.index);
   }
-  for (const int32_t index : std::views::reverse(dropped))
-    Drop({layer, head, index});
+  std::ranges::reverse(dropped);
+  for (const int32_t index : dropped) Drop({layer, head, index});
 }
 
 void ExactPages::DropLost() {

@@ -27,7 +27,8 @@ def hand_over(arguments: Sequence[str]) -> NoReturn:
     try:
         os.execv(program, [program.name, *arguments])
     except OSError as error:
-        raise OSError(f"cannot run {program}: {error.strerror}; install kvtide again") from None
+        remedy = "install kvtide again, with neither KVTIDE_REPLAY nor KVTIDE_SERVER off"
+        raise OSError(f"cannot run {program}: {error.strerror}; {remedy}") from None
 
 
 def replay_main() -> NoReturn:

@@ -47,8 +47,13 @@ def translated(error: Any, address: str) -> Exception:
 
 def _load_file() -> Any:
     pool = descriptor_pool.DescriptorPool()
-    described = Path(_core.__file__).with_name("api.desc").read_bytes()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(described).file:
+    described = Path(_core.__file__).with_name("api.desc")
+    if not described.exists():
+        raise ImportError(
+            "this kvtide was built without its sidecar; install it again, with neither "
+            "KVTIDE_REPLAY nor KVTIDE_SERVER off"
+        )
+    for file in descriptor_pb2.FileDescriptorSet.FromString(described.read_bytes()).file:
         pool.Add(file)
     return pool.FindFileByName("kvtide/v1/sidecar.proto")
 
