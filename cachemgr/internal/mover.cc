@@ -190,10 +190,11 @@ void ApplyMoves(Sequence& sequence, std::span<const Move> moves,
     }
   }
   // Windows that shrink make the room for those that grow.
-  std::ranges::stable_partition(recodings, [&](const Move& move) {
-    const auto& bytes = sequence.layout->layers[move.layer].rung_bytes;
-    return bytes[move.rung] <= bytes[table.window(move).rung];
-  });
+  std::stable_partition(
+      recodings.begin(), recodings.end(), [&](const Move& move) {
+        const auto& bytes = sequence.layout->layers[move.layer].rung_bytes;
+        return bytes[move.rung] <= bytes[table.window(move).rung];
+      });
   Recoding recoding(sequence, staging);
   for (const Move& move : recodings) recoding.Add(move);
   recoding.Flush();

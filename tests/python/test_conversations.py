@@ -66,6 +66,15 @@ def test_generate_parks_and_resumes_by_name(command, serve, folder, tmp_path):
     first = json.loads(command(*line, "--park", "talk")[1])
     second = json.loads(command(*line, "--resume", "talk", "--park", "talk")[1])
     assert first["stats"]["tokens_seen"] < second["stats"]["tokens_seen"]
+    larger = command(*line, "--resume", "talk", "--budget", "8MiB", "--policy", "adaptive")
+    assert json.loads(larger[1])["stats"]["budget_bytes"] == 8 << 20
+    double = json.loads(command(*line, "--resume", "talk", "--budget", "20%")[1])
+    assert double["stats"]["budget_bytes"] == pytest.approx(
+        2 * first["stats"]["budget_bytes"], 1e-3
+    )
+    for flags in (["--policy", "recent"], ["--recent-tokens", 8], ["--no-probe"]):
+        status, _, errors = command(*line, "--resume", "talk", *flags)
+        assert (status, f"{flags[0]} is not as it was" in errors) == (2, True)
     status, _, errors = command(*line, "--resume", "other")
     assert (status, "no snapshot named 'other'" in errors) == (2, True)
     assert "need --server" in command("generate", folder, "-p", "Hello", "--park", "x")[2]

@@ -1,11 +1,12 @@
 """Answer a prompt about a document, inside a KV budget."""
 
 import argparse
-import json
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvtide._cli import arguments as shared
+from kvtide._cli import parking
 from kvtide._cli.display import print_json, print_table, progress
 from kvtide._core import format_bytes, policy_names, traits_of
 from kvtide._options import AMPLE
@@ -14,7 +15,8 @@ from kvtide._reports import Stats
 from kvtide._text import read_text
 
 if TYPE_CHECKING:
-    from kvtide.client import Client
+    from kvtide.hf import TideCache
+    from kvtide.hf._runner import Runner
 
 NAME = "generate"
 EXAMPLE = (
@@ -37,7 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--policy",
-        default="adaptive",
         help=f"{', '.join(policy_names())} (default: adaptive)",
     )
     parser.add_argument(
@@ -45,10 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the answer and memory as JSON")
     shared.add_cache(parser)
-    group = parser.add_argument_group("sidecar options")
-    group.add_argument("--server", help="unix:PATH or HOST:PORT of a sidecar to hold the cache")
-    group.add_argument("--park", metavar="NAME", help="keep the conversation there afterwards")
-    group.add_argument("--resume", metavar="NAME", help="go on with one, under its own budget")
+    parking.add_arguments(parser)
 
 
 def _print_memory(stats: Stats, kernels: str) -> None:
@@ -74,63 +72,55 @@ def _print_memory(stats: Stats, kernels: str) -> None:
         )
 
 
-def _connect(arguments: argparse.Namespace) -> "Client | None":
-    """Also refuses now what would otherwise fail only after the model has run."""
-    if arguments.server is None:
-        if arguments.park is not None or arguments.resume is not None:
-            raise ValueError("--park and --resume need --server")
-        return None
-    if arguments.device != "cpu" or arguments.threads or arguments.kernels:
-        raise ValueError("with --server, the device, threads and kernels are the server's")
-    if arguments.park is not None and not 1 <= len(arguments.park.encode()) <= 100:
-        raise ValueError("--park takes a name of 1 to 100 bytes")
-    from kvtide.client import connect
+def _new_cache(
+    runner: "Runner", budget: str, tokens: int, arguments: argparse.Namespace, **options: Any
+) -> "TideCache":
+    """A share is of `tokens`, or of more if that would not hold the recent ones."""
+    from kvtide.hf import TideCache
 
-    client = connect(arguments.server)
-    if arguments.park is not None or arguments.resume is not None:
-        names = [snapshot.name for snapshot in client.snapshots()]
-        if arguments.resume not in (None, *names):
-            raise ValueError(f"there is no snapshot named {arguments.resume!r}; see kvtide status")
-    return client
+    def sized(most: int) -> TideCache:
+        return TideCache(runner.model, budget, probe=arguments.probe, max_tokens=most, **options)
 
-
-def _history(note: bytes, seen: int) -> list[int]:
-    """The tokens of a conversation that this command parked."""
+    if arguments.budget is None or arguments.resume is not None:
+        return sized(max(tokens, _LEAST_DEFAULT_TOKENS))
     try:
-        tokens = [int(token) for token in json.loads(note)["tokens"]]
-    except (ValueError, LookupError, TypeError):
-        tokens = []
-    if len(tokens) != seen + 1:
-        raise ValueError("that snapshot has no token ids; resume only what --park has kept")
-    return tokens
+        return sized(tokens)
+    except ValueError:
+        if "%" not in budget or tokens >= _LEAST_DEFAULT_TOKENS:
+            raise
+    cache = sized(_LEAST_DEFAULT_TOKENS)
+    warnings.warn(
+        f"{budget} of {tokens} tokens cannot hold the recent ones, so the budget is {budget} of "
+        f"{_LEAST_DEFAULT_TOKENS}",
+        stacklevel=1,
+    )
+    return cache
 
 
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("--prompt is empty; give a question or an instruction")
     document = "" if arguments.document is None else read_text(arguments.document).strip() + "\n\n"
-    default = AMPLE if traits_of(arguments.policy).takes_kv_types else "10%"
+    policy = arguments.policy or "adaptive"
+    default = AMPLE if traits_of(policy).takes_kv_types else "10%"
     budget = default if arguments.budget is None else arguments.budget
-    options = shared.cache_options(arguments, arguments.policy)
+    options = shared.cache_options(arguments, policy)
     # A sidecar knows its own places for a backing store.
     remote_backing = arguments.server is not None and arguments.backing is not None
     check_early(budget, options | {"backing": "memory"} if remote_backing else options)
-    client = _connect(arguments)
+    client = parking.connect(arguments)
     if client is not None:
         options["device"] = None
 
-    from kvtide.hf import TideCache
     from kvtide.hf._runner import Runner
 
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
     before, after = runner.chat_frame()
     message = runner.encode(document + arguments.prompt) + after
     length = len(before + message) + arguments.max_new_tokens
-    sized_by_run = arguments.budget and arguments.resume is None
-    options["max_tokens"] = length if sized_by_run else max(length, _LEAST_DEFAULT_TOKENS)
-    cache = TideCache(runner.model, budget, server=client, probe=arguments.probe, **options)
+    cache = _new_cache(runner, budget, length, arguments, server=client, **options)
     if arguments.resume is not None:
-        before = runner.next_turn(_history(cache.resume(arguments.resume), cache.get_seq_length()))
+        before = runner.next_turn(parking.resume(cache, arguments, length - len(before)))
     tokens = before + message
     runner.check_length(
         len(tokens) + arguments.max_new_tokens, "shorten the document or lower --max-new-tokens"
@@ -142,7 +132,7 @@ def run(arguments: argparse.Namespace) -> None:
     answer = runner.answer(cache, tokens, arguments.max_new_tokens, streamer)
     kernels, stats = cache.sequences[0].kernels, cache.stats()
     if arguments.park is not None:
-        cache.park(arguments.park, note=json.dumps({"tokens": tokens + answer}).encode())
+        parking.park(cache, arguments, tokens + answer)
     if arguments.json:
         print_json({"answer": runner.decode(answer), "kernels": kernels, "stats": dict(stats)})
     else:

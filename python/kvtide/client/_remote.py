@@ -32,6 +32,7 @@ class RemoteCache:
         self.rescue_name = str(info.rescue_name)
         self._session = session
         self._handle = info.handle
+        self._options = info.options
         self._layers = info.options.layers
         self._last_step: int | None = info.last_step  # None if a reply was lost for good.
         abandoned = session.connection.abandoned
