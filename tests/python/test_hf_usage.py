@@ -44,11 +44,13 @@ def test_each_padded_row_equals_its_solo_run(model):
     ids = left_pad(rows)
 
     def huge_pads(_module, _inputs, keys):
-        return keys.masked_fill((ids == 0)[..., None], 1e4) if keys.shape[:2] == ids.shape else keys
+        start = cache.get_seq_length(1)
+        pads = (ids == 0)[:, start : start + keys.shape[1], None]
+        return keys.masked_fill(pads, 1e4) if keys.shape[:2] == pads.shape[:2] else keys
 
+    cache = tight(model)
     for layer in model.model.layers:
         layer.self_attn.k_proj.register_forward_hook(huge_pads)
-    cache = tight(model)
     together = generate(model, cache, ids, 8)
     for index, row in enumerate(rows):
         solo = tight(model)

@@ -27,7 +27,7 @@ PASSING = frozenset(
 NO_USE_CACHE = "use_cache=False contradicts the TideCache that was passed; leave out one of them"
 
 
-def _is_set(value: Any) -> bool:
+def is_set(value: Any) -> bool:
     return value is not None and value is not False
 
 
@@ -35,7 +35,7 @@ def check_forward(arguments: Mapping[str, Any], config: Any) -> None:
     """Refuses before the model runs."""
     for name, cause in _REFUSED.items():
         value = arguments.get(name)
-        if _is_set(getattr(config, name, None) if value is None else value):
+        if is_set(getattr(config, name, None) if value is None else value):
             raise ValueError(f"TideCache cannot honour {name}: it {cause}")
     if arguments.get("use_cache") is False:
         raise ValueError(NO_USE_CACHE)
@@ -65,7 +65,7 @@ def check_keywords(
                     f"attention is given {name}={value!r}, but had {surveyed[name]!r} when this "
                     "cache was made; make a new cache"
                 )
-        elif _is_set(value) and name not in PASSING and name not in own:
+        elif is_set(value) and name not in PASSING and name not in own:
             raise ValueError(
                 f"the keyword {name} reaches the attention function, and kvtide does not know "
                 "what it means; leave it out, or use the stock cache"

@@ -13,6 +13,7 @@ from kvtide._cache import Cache
 from kvtide._options import POOL_OPTIONS, Options, check_names
 from kvtide._reports import Stats
 from kvtide.hf._batch import AnyCache, Batch
+from kvtide.hf._chunks import short_rope_tokens
 from kvtide.hf._mask import UnservableError
 from kvtide.hf._note import Note
 from kvtide.hf._probed import with_probe
@@ -34,13 +35,15 @@ class TideCache(RoutedCache):
         cache = TideCache(model, budget="32MiB")
         model.generate(**inputs, cache=cache)
 
+    `generate` reads a long prompt in chunks, and refuses one that changes what the cache has read.
     The model is as before with other caches. A model that it cannot serve raises ValueError here,
     and a forward pass that raises is undone. No gradient flows through it.
 
     Args:
         model: A decoder-only model on the CPU or on one GPU.
         budget: For each row or beam: bytes, a size such as "64MiB", or a share such as "10%" of a
-            16-bit cache of `max_tokens`, which defaults to the model's context length.
+            16-bit cache of `max_tokens`. That defaults to the model's whole context, and not to
+            the prompt: for a tenth of what a prompt would take, give its length as `max_tokens`.
         server: A sidecar to hold the pages: its address, or a `kvtide.client.Client`.
         probe: Whether `adaptive` may run the probe, which finds the heads that look things up. It
             reads about 2,000 tokens, once for each model; the result stays in the cache folder.
@@ -168,6 +171,7 @@ class TideCache(RoutedCache):
         indices, rows = torch.as_tensor(beam_idx).tolist(), len(self._batch.rows)
         self._batch.select(indices)
         self._side.select(indices, rows)
+        self._transcript.select(indices)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         self.reorder_cache(torch.arange(len(self._batch.rows))[torch.as_tensor(indices).cpu()])
@@ -207,6 +211,33 @@ class TideCache(RoutedCache):
         self._side.reset()
         self._traits = None
 
+    def _go_back(self, columns: int) -> bool:
+        held, short = self._batch.columns, short_rope_tokens(self._served.text_config)
+        if short is not None and 0 < columns <= short < held:
+            return False  # The keys that would stay were made with the long RoPE.
+        try:
+            self.crop(columns - held)
+        except ValueError:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _whole_or_undone(self) -> Iterator[None]:
+        self._check_whole()
+        columns, rows, side = self._batch.columns, len(self._batch.rows), self._side.checkpoint()
+        try:
+            yield
+        except BaseException:
+            # Where sliding layers cannot go back so far, the chunks that were read stay.
+            with contextlib.suppress(ValueError, MemoryError, RuntimeError, ConnectionError):
+                self._batch.truncate(columns)
+                self._side.restore(side)
+                self._is_torn = False
+                if rows == 1:
+                    self._batch.select([0])
+                    self._transcript.select([0])
+            raise
+
     def _check_kind(self, kind: type[_Kind]) -> _Kind:
         self._check_idle()
         if not isinstance(first := self.sequences[0], kind):
@@ -226,7 +257,8 @@ class TideCache(RoutedCache):
 
     def _note(self, own: bytes) -> bytes:
         traits = (self._traits or self._traits_now()) | self._checksum()
-        return Note(own, traits, self._batch.columns, self._side.tensors()).to_bytes()
+        state = self._side.tensors()
+        return Note(own, traits, self._batch.columns, state, self._transcript).to_bytes()
 
     def _become(self, cache: AnyCache) -> bytes:
         note = Note.from_bytes(cache._whole_note)
@@ -242,5 +274,5 @@ class TideCache(RoutedCache):
         state = {name: x.to(layout.device) for name, x in note.state.items()}
         self._batch.replace(cache)
         self._side.take(state, tokens)
-        self._traits, self._is_torn = traits, False
+        self._traits, self._is_torn, self._transcript = traits, False, note.transcript
         return note.own

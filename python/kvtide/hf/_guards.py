@@ -15,12 +15,15 @@ from typing import Any
 import torch
 
 from kvtide.hf._arguments import NO_USE_CACHE, check_forward
+from kvtide.hf._chunks import chunks, cuts, default_tokens
 from kvtide.hf._hooks import cache_keyword
 from kvtide.hf._layers import NOT_ROUTED, tag_of
 from kvtide.hf._routed import RoutedCache, Served
+from kvtide.hf._turns import begin_turn, transcribing
 
 _CACHE_KEYWORDS = ("cache", "past_key_values")
 _NOTHING_NEW = "pass the whole conversation with at least one new token, or crop or reset the cache"
+_COPIED = ("__module__", "__name__", "__qualname__", "__doc__")  # Annotations may not pickle.
 _Method = Callable[..., Any]
 
 
@@ -29,6 +32,8 @@ def guard(served: Served) -> None:
     for module in served.entries:
         _wrap(module, "forward", _forward)
         _wrap(module, "_prepare_generation_config", _generation_config)
+        _wrap(module, "_prefill", _prefill)
+        _wrap(module, "_get_candidate_generator", _candidates)
         if served.shifter is not None:
             _wrap(module, "_prepare_position_ids_for_generation", _generation_positions)
     for module in served.modules:
@@ -42,7 +47,7 @@ def _wrap(module: Any, name: str, wrapper: _Method) -> None:
         return
     if not _is_wrapped(inspect.unwrap(method, stop=_is_wrapped)):
         wrapped = functools.partial(wrapper, module, method)
-        setattr(module, name, functools.update_wrapper(wrapped, method))
+        setattr(module, name, functools.update_wrapper(wrapped, method, _COPIED))
 
 
 def _is_wrapped(method: Any) -> bool:
@@ -105,6 +110,7 @@ class _Pass:
             kwargs = kwargs | {"use_cache": True}
         inputs = (arguments.get(name) for name in ("input_ids", "inputs_embeds"))
         rows = next((len(given) for given in inputs if given is not None), 1)
+        self._stack.enter_context(transcribing(cache, arguments))
         self._stack.enter_context(cache._passing(rows))
         return kwargs
 
@@ -117,11 +123,29 @@ def _run_pass(
         return forward(*args, **scope.begin(module, cache, args, kwargs))
 
 
+@functools.partial(torch.compiler.disable, recursive=False)
+def _run_passes(
+    module: Any, forward: _Method, cache: RoutedCache, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """One, unless it is `generate` that asks for a long one."""
+    if cache._route.thread is not None:
+        return _run_pass(module, forward, cache, args, kwargs)
+    is_generating, cache._is_generating = cache._is_generating and not args, False
+    if not is_generating:
+        cache._transcript.answer_start = None
+    if not (is_generating and (starts := cuts(cache, kwargs, cache._chunk_tokens))):
+        return _run_pass(module, forward, cache, args, kwargs)
+    with cache._whole_or_undone():
+        for chunk in chunks(kwargs, starts):
+            output = _run_pass(module, forward, cache, args, chunk)
+    return output
+
+
 def _forward(module: Any, forward: _Method, /, *args: Any, **kwargs: Any) -> Any:
     cache = _cache_among([*args, *kwargs.values()])
     if cache is None:
         return forward(*args, **kwargs)
-    return _run_pass(module, forward, cache, args, kwargs)
+    return _run_passes(module, forward, cache, args, kwargs)
 
 
 def _expand_kv(module: Any, expand: _Method, /, latents: torch.Tensor, rotary: torch.Tensor) -> Any:
@@ -145,7 +169,33 @@ def _generation_config(model: Any, prepare: _Method, /, *args: Any, **kwargs: An
     _wrap(model, "prepare_inputs_for_generation", _generation_inputs)
     config, inputs = prepare(*args, **_renamed(kwargs, cache, cache_keyword(model)))
     config.use_cache, config.cache_implementation = True, None
+    cache._chunk_tokens = config.prefill_chunk_size or default_tokens(model.device)
     return config, inputs
+
+
+def _prefill(
+    model: Any,
+    prefill: _Method,
+    /,
+    input_ids: torch.Tensor,
+    generation_config: Any,
+    model_kwargs: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if (cache := _cache_among(model_kwargs.values())) is not None:
+        # Later releases drop a mask that hides nothing, and keep its length.
+        begin_turn(cache, input_ids, model_kwargs, getattr(generation_config, "_mask_length", None))
+    return prefill(input_ids, generation_config, model_kwargs, *args, **kwargs)
+
+
+def _candidates(model: Any, prepare: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Assisted decoding begins with this, and has no `_prefill`."""
+    given = kwargs.get("model_kwargs", {})
+    if (cache := _cache_among(given.values())) is not None:
+        length = getattr(kwargs["generation_config"], "_mask_length", None)
+        begin_turn(cache, kwargs["input_ids"], given, length)
+    return prepare(*args, **kwargs)
 
 
 def _generation_positions(
@@ -191,6 +241,7 @@ def _generation_inputs(
             f"the input has {held + new} tokens, and the cache already holds {held}; {_NOTHING_NEW}"
         )
     inputs = prepare(input_ids, *args, **kwargs)
+    cache._is_generating = cache._chunk_tokens > 0
     if _cache_among(inputs.values()) is not None:
         return inputs
     # Phi-3 drops its cache when the text outgrows its short RoPE, to read it all with the long one.

@@ -11,6 +11,7 @@ import torch
 
 from kvtide._core import SnapshotError
 from kvtide._notes import HEAD, MAGIC, VERSION
+from kvtide.hf._transcript import Transcript
 
 
 def _tensor(data: bytes) -> torch.Tensor:
@@ -25,11 +26,13 @@ class Note:
     traits: dict[str, Any] = dataclasses.field(default_factory=dict)
     tokens: int = 0
     state: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+    transcript: Transcript = dataclasses.field(default_factory=lambda: Transcript.from_facts(None))
 
     def to_bytes(self) -> bytes:
         if not isinstance(self.own, bytes):
             raise TypeError(f"note is a {type(self.own).__name__}, but must be bytes")
-        facts = json.dumps({"tokens": self.tokens, "model": self.traits}).encode()
+        read = self.transcript.facts(self.tokens)
+        facts = json.dumps({"tokens": self.tokens, "model": self.traits, "read": read}).encode()
         tensors = {name: x.detach().cpu().contiguous() for name, x in self.state.items()}
         tensors |= {"note": _tensor(self.own), "facts": _tensor(facts)}
         return HEAD.pack(MAGIC, VERSION) + safetensors.torch.save(tensors)
@@ -48,6 +51,13 @@ class Note:
             tensors = safetensors.torch.load(data[HEAD.size :])
             own, text = (tensors.pop(name).numpy().tobytes() for name in ("note", "facts"))
             facts = json.loads(text)
-            return cls(own, dict(facts["model"]), int(facts["tokens"]), tensors)
-        except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+            traits, read = dict(facts["model"]), Transcript.from_facts(facts.get("read"))
+            return cls(own, traits, int(facts["tokens"]), tensors, read)
+        except (
+            safetensors.SafetensorError,
+            LookupError,
+            TypeError,
+            ValueError,
+            RuntimeError,
+        ) as error:
             raise SnapshotError("the snapshot's TideCache state is damaged") from error

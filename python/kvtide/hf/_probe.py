@@ -22,37 +22,50 @@ _TOKENS, _LEAST_TOKENS = 1536, 512
 _FACTS, _PASSAGES, _PASSAGE_TOKENS = 8, 8, 24
 # A look-up is defined as in kernels/attention.h, for 4 sinks.
 _SINKS, _PAGE, _LOOKUP_PAGES = 4, 32, 8
+_QUERIES = 32  # Those whose weights are held at once.
 
 
 class _Watcher(SurveyedRoute):
     """Attends in plain torch, and notes each token's look-up in each KV head."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, tokens: int) -> None:
         super().__init__(layout)
-        self._rows: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        # For each layer that holds keys and each pass, [KV heads, tokens].
-        self.lookups: dict[int, list[torch.Tensor]] = {}
+        self._tokens = tokens
+        # Each is made whole at once, since pieces would leave the heap full of holes.
+        self._rows: dict[int, list[torch.Tensor]] = {}
+        self.lookups: dict[int, torch.Tensor] = {}  # [KV heads, tokens], for layers that hold keys.
 
     def attend(
         self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Mask
     ) -> torch.Tensor:
         shape = self.layout.shapes[layer]
         owner = layer if shape.shares_layer is None else shape.shares_layer
+        new = slice(self.columns, self.columns + q.shape[2])
         if owner == layer:
-            self._rows.setdefault(layer, []).append((k[0], v[0]))
-            self.lookups.setdefault(layer, []).append(k.new_zeros(k.shape[1:3], dtype=torch.float))
-        parts = zip(*self._rows[owner], strict=True)
-        keys, values = (torch.cat(rows, 1).float() for rows in parts)
+            if layer not in self._rows:
+                size = (k.shape[1], self._tokens)
+                self._rows[layer] = [x.new_empty(*size, x.shape[3]) for x in (k, v)]
+                self.lookups[layer] = k.new_zeros(size, dtype=torch.float)
+            for rows, fresh in zip(self._rows[layer], (k, v), strict=True):
+                rows[:, new] = fresh[0]
+        keys, values = (rows[:, : new.stop].float() for rows in self._rows[owner])
         if shape.latent:
             keys = torch.cat([values, keys], -1)
         positions = torch.arange(keys.shape[1], device=q.device)
         asking = positions[-q.shape[2] :]
         queries = q[0].float().unflatten(0, (len(keys), -1))
-        weights = _weigh(shape, queries, keys, unseen(shape, asking, positions))
+        hidden = unseen(shape, asking, positions)
         pages, own_page = (positions - _SINKS) // _PAGE, (asking[:, None] - _SINKS) // _PAGE
         distant = (pages > 0) & (own_page - pages >= _LOOKUP_PAGES)
-        self.lookups[owner][-1] += (weights.square().sum(1) * distant).sum(-1)
-        output = (weights.flatten(1, 2) @ values).view(q.shape[1], q.shape[2], -1)
+        output: torch.Tensor = queries.new_empty(*queries.shape[:3], values.shape[2])
+        for start in range(0, len(asking), _QUERIES):
+            some = slice(start, start + _QUERIES)
+            weights = _weigh(shape, queries[:, :, some], keys, hidden[some])
+            output[:, :, some] = (weights.flatten(1, 2) @ values).unflatten(1, weights.shape[1:3])
+            self.lookups[owner][:, new][:, some] += (weights.square_().sum(1) * distant[some]).sum(
+                -1
+            )
+        output = output.flatten(0, 1)
         return output.transpose(0, 1)[None].to(q.dtype).contiguous()
 
 
@@ -104,10 +117,10 @@ def watch(runner: Runner, tokens: Sequence[int], chunk: int) -> dict[int, torch.
     if max(tokens) >= runner.model.get_input_embeddings().weight.shape[0]:
         raise ValueError("the tokenizer has more tokens than the model")
     served, layout = survey(runner.model)
-    watcher = _Watcher(layout)
+    watcher = _Watcher(layout, len(tokens))
     with torch.random.fork_rng(devices=[]):
         runner.read(RoutedCache(served, watcher), tokens, chunk, lambda _: None)
-    return {layout.numbers[i]: torch.cat(parts, 1) for i, parts in watcher.lookups.items()}
+    return {layout.numbers[i]: found for i, found in watcher.lookups.items()}
 
 
 def probe(runner: Runner, chunk: int = 128) -> Profile:

@@ -13,6 +13,7 @@ from kvtide.hf._hooks import attending_here
 from kvtide.hf._layers import NO_TENSORS, NOT_ROUTED, AttendingLayer, cache_layers
 from kvtide.hf._route import Route
 from kvtide.hf._side_state import ROPE_DELTAS, SideState
+from kvtide.hf._transcript import Transcript
 
 _STATE = re.compile(r"(recurrent|conv(1d)?)_states?")
 
@@ -22,6 +23,7 @@ class Served:
 
     Attributes:
         entries: The modules that a caller may pass a cache to.
+        text_config: The decoder's.
         configs: Those that choose the decoder's attention function.
         shifter: The module that keeps `rope_deltas`, if any does.
         slots: Where modules keep recurrent state themselves.
@@ -31,7 +33,7 @@ class Served:
         self.model = model
         self.modules = list(model.modules())
         self.entries = [m for m in self.modules if isinstance(m, transformers.PreTrainedModel)]
-        text = model.config.get_text_config(decoder=True)
+        self.text_config = text = model.config.get_text_config(decoder=True)
         held = (vars(module).get("config") for module in self.modules)
         configs = [model.config, text, *(config for config in held if type(config) is type(text))]
         self.configs = list({id(config): config for config in configs}.values())
@@ -51,6 +53,9 @@ class RoutedCache(transformers.Cache):
         self._route = route
         self._side = SideState(self.layers)
         self._is_torn = False  # Whether its layers disagree for good.
+        self._transcript = Transcript()
+        self._chunk_tokens = 0  # For the prompt of the current call of `generate`.
+        self._is_generating = False  # Whether the next pass is one that `generate` has prepared.
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +113,14 @@ class RoutedCache(transformers.Cache):
 
     def _forget(self) -> None:
         """Before `generate` reads the whole text again."""
+        raise NotImplementedError
+
+    def _go_back(self, columns: int) -> bool:
+        """Keeps only so many columns. False, with nothing changed, if the model cannot."""
+        raise NotImplementedError
+
+    def _whole_or_undone(self) -> contextlib.AbstractContextManager[None]:
+        """Around the passes that stand for one."""
         raise NotImplementedError
 
     @contextlib.contextmanager
