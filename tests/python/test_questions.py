@@ -9,7 +9,7 @@ import torch
 
 from kvtide._eval.answers import ask, ask_stock
 from kvtide._eval.passages import Passage, pack
-from kvtide._eval.question_files import read_table
+from kvtide._eval.question_files import is_squad, read_questions
 from kvtide._eval.questions import Question
 from kvtide._eval.tally import share_interval
 from kvtide._eval.tasks import KINDS, hide
@@ -43,14 +43,22 @@ def test_a_reply_is_right_if_it_holds_every_part_of_an_answer(answers, reply, ri
         "My questions\n\nId;Answer;QUESTION \n1;Ann;Who, then?\n;;\n2;;Why?\n",
         "```\n| question | answer |\n|---|---|\n| Who, then? | Ann |\n| Why? | |\n```\n",
         "Questions\nQuestions\tAnswers\r\nWho, then?\tAnn\t\r\nWhy?\r\n",
+        '{"question": "Who, then?", "answer": "Ann"}\r\n\r\n{"question": "Why?", "answer": null}',
+        '[{"Id": 1, "Question ": "Who, then?", "ANSWERS": ["Ann"]},\n {"question": "Why?"}]\n',
     ],
 )
-def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
+def test_questions_read_alike_however_they_were_saved(tmp_path, text):
     (tmp_path / "q.csv").write_text(text, encoding="utf-16", newline="")
-    assert read_table(tmp_path / "q.csv") == [
+    assert read_questions(tmp_path / "q.csv") == [
         Question("file", "Who, then?", [["Ann"]]),
         Question("file", "Why?", []),
     ]
+
+
+def test_a_number_is_an_answer_as_it_was_spelled(tmp_path):
+    (tmp_path / "q.json").write_text('{"question": "How much?", "answer": [1.50, 0]}')
+    assert not is_squad(tmp_path / "q.json")
+    assert read_questions(tmp_path / "q.json")[0].answers == [["1.50"], ["0"]]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +71,10 @@ def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
         ("q.csv", "question\nWho?\n", ["--tokens", 99], "leave out --tokens"),
         ("q.csv", "question\nWho?\n", ["--facts", 2], "leave out --facts"),
         ("q.csv", "question\nWho?\n", ["--ask", "all"], "leave out --ask"),
+        ("q.jsonl", '{"question": "A?"}\n\n{"question": "B?"\n', [], "line 3: it is not JSON"),
+        ("q.jsonl", '{"question": "A?"}\n{"prompt": "B?"}\n', [], "line 2: it has no question"),
+        ("q.jsonl", '{"question": "A?", "answer": {}}', [], "line 1: its answer must be"),
+        ("q.json", "[]", [], "no questions"),
         ("q.json", "{}", [], "leave out the texts"),
     ],
 )
@@ -145,8 +157,10 @@ def test_eval_asks_made_up_questions_a_table_and_a_data_set(command, folder, han
     }
     asked = tight["questions"]
     assert lossless["questions"]["kl"] < 1e-4 < asked["kl_low"] <= asked["kl"] <= asked["kl_high"]
-    table = command("eval", folder, *SMALL, *made_up, "--plot", tmp_path / "plot.svg")[1]
+    _, table, log = command("eval", folder, *SMALL, *made_up, "--plot", tmp_path / "plot.svg")
     assert "KL on answers" in table
+    assert "kvtide tune" in table
+    assert log.index("passage 1 of 1, lossless: KL on answers") < log.index("evaluating: 100%")
 
     (tmp_path / "q.csv").write_text("question\nWhat colour are the blades?\n")
     stock, lossless, _ = results("--questions", tmp_path / "q.csv", handbook)

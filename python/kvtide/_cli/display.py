@@ -30,21 +30,34 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], left: int 
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
+def format_duration(seconds: float) -> str:
+    """As minutes and seconds, such as 2:05."""
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
+
+
 @contextlib.contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each amount done. A log gets a line for each quarter."""
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each amount done. Only a terminal shows anything."""
     console = Console(stderr=True)
     with Progress(
         console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """As `progress_bar`, and a log gets a line for each quarter."""
+    is_log = not Console(stderr=True).is_terminal
+    with progress_bar(label, total) as advance_bar:
         done = 0
 
         def advance(amount: int) -> None:
             nonlocal done
             done += amount
-            bar.advance(task, amount)
-            if not console.is_terminal and 4 * done // total > 4 * (done - amount) // total:
+            advance_bar(amount)
+            if is_log and 4 * done // total > 4 * (done - amount) // total:
                 print(f"{label}: {100 * done // total}%", file=sys.stderr, flush=True)
 
         yield advance

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from kvtide._cli import arguments as shared
 from kvtide._cli import arms
 from kvtide._cli import passages as reading
-from kvtide._cli.display import print_json, progress
-from kvtide._cli.results import print_conversation, print_results
+from kvtide._cli.display import format_duration, print_json, progress
+from kvtide._cli.results import interim_row, print_conversation, print_results
 from kvtide._eval.passages import Passage
 from kvtide._extras import require
 from kvtide._options import AMPLE, Options
@@ -18,6 +20,7 @@ from kvtide._precheck import check_early
 
 if TYPE_CHECKING:
     from kvtide._eval.study import Arm
+    from kvtide._eval.tally import Result
     from kvtide._eval.trial import Schedule
     from kvtide.hf._runner import Runner
 
@@ -62,6 +65,8 @@ def _check(arguments: argparse.Namespace, settings: Sequence[arms.Setting]) -> N
         raise ValueError(f"--turns compares two arms, not {len(settings)}; give --arm twice")
     if arguments.turns and arguments.plot:
         raise ValueError("--plot draws no turns; leave out one of the two")
+    if arguments.turns and (arguments.passages or 1) > 1:
+        raise ValueError("--turns reads one passage; leave out --passages")
     for _, budget, options in settings:
         check_early(budget or AMPLE, options)
     if arguments.plot:
@@ -103,8 +108,20 @@ def _run_passages(
     from kvtide._eval.trial import work_of
 
     tokens = len(passages[0].context)
-    with progress("evaluating", (len(rows) + 1) * sum(map(work_of, passages))) as advance:
-        results = compare(runner, rows, passages, schedule, advance)
+    total, done, start = (len(rows) + 1) * sum(map(work_of, passages)), 0, time.monotonic()
+
+    def count(amount: int) -> None:
+        nonlocal done
+        done += amount
+        advance(amount)
+
+    def report(number: int, result: "Result") -> None:
+        left = format_duration((time.monotonic() - start) * (total - done) / done)
+        place = f"after passage {number} of {len(passages)}"
+        print(f"{place}, {interim_row(result)} ({left} left)", file=sys.stderr, flush=True)
+
+    with progress("evaluating", total) as advance:
+        results = compare(runner, rows, passages, schedule, count, report)
     title = f"{arguments.model}, {len(passages)} passages of {tokens:,} tokens"
     if not arguments.json:
         print(title + "\n")

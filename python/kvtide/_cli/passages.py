@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from kvtide._cli import arguments as shared
 from kvtide._eval.passages import NAMES, QUESTION_TOKENS, Passage, cut, pack, plant
-from kvtide._eval.question_files import Paragraph, is_squad, read_squad, read_table
+from kvtide._eval.question_files import Paragraph, is_squad, read_questions, read_squad
+from kvtide._eval.questions import Question
 from kvtide._eval.tasks import KINDS, hide
 from kvtide._text import read_text
 
@@ -27,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--questions",
         type=Path,
-        help="a table (question,answer) about the one text, or SQuAD's .json in place of a text",
+        help="CSV or JSON Lines with question and answer, about the one text; "
+        "or SQuAD's .json in place of a text",
     )
     group.add_argument(
         "--ask",
@@ -60,6 +62,18 @@ def _kinds(asked: list[str]) -> list[str]:
     return [kind for kind in KINDS if kind in kinds or "all" in kinds]
 
 
+def read_own_questions(path: Path) -> list[Question]:
+    """Tells of missing answers, as the cause may be a column with another name."""
+    questions = read_questions(path)
+    if missing := sum(not question.answers for question in questions):
+        print(
+            f"kvtide: {missing} of the {len(questions)} questions in {path} have nothing under "
+            "'answer'; the stock cache's reply is taken as right",
+            file=sys.stderr,
+        )
+    return questions
+
+
 def read_sources(arguments: argparse.Namespace) -> list[Paragraph]:
     """Checks these arguments, fills in their defaults and reads the files, with no model."""
     if arguments.questions or arguments.ask:
@@ -78,12 +92,16 @@ def read_sources(arguments: argparse.Namespace) -> list[Paragraph]:
     _refuse(arguments, "ask", "--questions gives the questions")
     if is_squad(arguments.questions):
         if arguments.texts:
-            raise ValueError(f"{arguments.questions} has its own paragraphs; leave out the texts")
+            raise ValueError(
+                f"{arguments.questions} has no key named question, so it is taken as SQuAD's "
+                "format, which has its own paragraphs; leave out the texts"
+            )
         return read_squad(arguments.questions)
     _refuse(arguments, "tokens passages skip", "a table's questions are about the whole text")
     if len(arguments.texts) != 1:
         raise ValueError(f"a table of questions goes with one text, not {len(arguments.texts)}")
-    return [Paragraph(read_text(arguments.texts[0]).strip(), read_table(arguments.questions))]
+    text = read_text(arguments.texts[0]).strip()
+    return [Paragraph(text, read_own_questions(arguments.questions))]
 
 
 def _length(runner: "Runner", longest: int, arguments: argparse.Namespace) -> int:
@@ -126,7 +144,7 @@ def _from_questions(
     runner: "Runner", paragraphs: list[Paragraph], count: int, arguments: argparse.Namespace
 ) -> list[Passage]:
     start = runner.chat_frame()[0]
-    if is_squad(arguments.questions):
+    if not arguments.texts:  # The file is SQuAD's, and has its own paragraphs.
         parts = [Passage(runner.encode(f"{p.text}\n\n"), asked=p.questions) for p in paragraphs]
         tokens = _length(runner, len(start) + sum(len(p.context) for p in parts), arguments)
         passages = pack(parts, start, tokens)[:count]

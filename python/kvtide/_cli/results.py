@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     from kvtide._eval.turns import Conversation
 
 
+def interim_row(result: "Result") -> str:
+    """A result so far, in a line."""
+    name = f"{result.policy} at {result.budget}" if result.budget else result.policy
+    if asked := result.questions:
+        return f"{name}: KL on answers {asked.kl:.3g}, kept {asked.kept}/{asked.stock_right}"
+    facts = f", facts {result.facts_recalled}/{result.facts_asked}" * bool(result.facts_asked)
+    return f"{name}: KL {result.kl:.3g}{facts}"
+
+
 def _print_questions(results: Sequence["Result"]) -> None:
     rows = [(r, r.questions) for r in results if r.questions]
     if not rows:
@@ -76,6 +85,7 @@ def print_results(results: Sequence["Result"], free_tokens: int) -> None:
                 f"token makes {r.recalls_per_token:.1f} recalls, and reads "
                 f"{format_bytes(round(r.read_bytes_per_token))}."
             )
+    print("To have a budget chosen for you, run: kvtide tune MODEL TEXT")
 
 
 def print_conversation(names: Sequence[str], conversation: "Conversation") -> None:

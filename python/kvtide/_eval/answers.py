@@ -33,7 +33,7 @@ class Answer:
     right: bool
 
 
-def _encode(runner: Runner, question: Question) -> tuple[list[int], list[int]]:
+def encode_question(runner: Runner, question: Question) -> tuple[list[int], list[int]]:
     """The tokens that follow the passage, and those of the right answer."""
     asked = f"\n\nQuestion: {question.text}{'' if question.stem else _BRIEF}"
     after = runner.chat_frame()[1]
@@ -46,7 +46,7 @@ def _encode(runner: Runner, question: Question) -> tuple[list[int], list[int]]:
 
 def positions_for(runner: Runner, question: Question) -> int:
     """The most tokens that asking it adds to a passage."""
-    return sum(map(len, _encode(runner, question))) + _SPARE_TOKENS
+    return sum(map(len, encode_question(runner, question))) + _SPARE_TOKENS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +86,13 @@ class _Asking:
         return reply
 
 
+def greedy_reply(runner: Runner, cache: Any, question: Question, step: int) -> list[int]:
+    prompt, tokens = encode_question(runner, question)
+    return _Asking(runner, cache, step, question, prompt, len(tokens) + _SPARE_TOKENS).finish([])
+
+
 def ask_stock(runner: Runner, cache: Any, question: Question, step: int) -> Answer:
-    prompt, tokens = _encode(runner, question)
+    prompt, tokens = encode_question(runner, question)
     asking = _Asking(runner, cache, step, question, prompt, len(tokens) + _SPARE_TOKENS)
     if question.answers:
         logits, start = asking.follow(tokens)
@@ -101,7 +106,7 @@ def ask_stock(runner: Runner, cache: Any, question: Question, step: int) -> Answ
 
 def ask(runner: Runner, cache: Any, stock: Answer, step: int) -> Answer:
     """The stock cache's reply serves as a draft, so an equal one costs no decoding."""
-    prompt, tokens = _encode(runner, stock.question)[0], stock.tokens
+    prompt, tokens = encode_question(runner, stock.question)[0], stock.tokens
     asking = _Asking(runner, cache, step, stock.question, prompt, len(tokens) + _SPARE_TOKENS)
     logits, reply = asking.follow(tokens)
     if stock.right:

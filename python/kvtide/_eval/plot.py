@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from kvtide._eval.search import Advice
 from kvtide._eval.tally import Result
 from kvtide._files import check_writable, replacing
 
@@ -49,5 +50,30 @@ def plot(stock: Result, results: Sequence[Result], title: str, path: Path) -> No
         axes.set_xlabel("peak bytes, % of the 16-bit cache")
         axes.set_xlim(left=0)
         axes.grid(alpha=0.3)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=130)
+
+
+def plot_search(advice: Advice, title: str, path: Path) -> None:
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    axes = figure.subplots()
+    for backed, label in ((False, "no backing store"), (True, "backing store, index counted")):
+        if not (rows := advice.latest(backed)):
+            continue
+        shares = [row.memory_share for row in rows]
+        (line,) = axes.plot(shares, [row.kl for row in rows], label=label)
+        color = line.get_color()
+        for share, row in zip(shares, rows, strict=True):
+            axes.vlines(share, row.kl_low, row.kl_high, color)
+            axes.plot(share, row.kl, "o", color=color, mfc=color if row.live else "white")
+            axes.annotate(f"{row.share}%", (share, row.kl), (5, 5), textcoords="offset points")
+    axes.axhline(advice.tolerance, color="gray", linestyle="--", label="tolerance")
+    axes.set_yscale("log")
+    axes.set_xlim(left=0)
+    axes.set_xlabel("memory, % of the 16-bit cache (labels are budgets; hollow is an estimate)")
+    axes.set_ylabel("KL on answers, from the stock cache")
+    axes.grid(alpha=0.3)
+    axes.legend()
     with replacing(path) as partial:
         figure.savefig(partial, dpi=130)

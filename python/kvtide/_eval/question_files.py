@@ -1,8 +1,10 @@
-"""Reads a user's questions: a table, or a data set in SQuAD's format."""
+"""Reads a user's questions: a table, JSON Lines, or a data set in SQuAD's format."""
 
 import csv
 import dataclasses
 import io
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from kvtide._text import read_json, read_text
 
 _KIND = "file"
 _DELIMITERS = "\t,;|"
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_START = re.compile(r'[\s\[]*\{\s*"')
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +26,11 @@ class Paragraph:
 
 
 def is_squad(path: Path) -> bool:
-    return path.suffix.lower() == ".json"
+    """Whether it is a .json that holds no plain list of questions."""
+    if path.suffix.lower() != ".json":
+        return False
+    _, first = next(_json_values(path, read_text(path)), (0, None))
+    return isinstance(first, dict) and "question" not in map(_column, first)
 
 
 def _text(value: Any) -> str:
@@ -77,9 +86,7 @@ def _find_header(path: Path, text: str) -> tuple[int, list[str], str]:
     return max(headers, key=lambda header: ("answer" in header[1], sum(map(bool, header[1]))))
 
 
-def read_table(path: Path) -> list[Question]:
-    """From the columns `question` and `answer`. Each further `answer` column is also right."""
-    text = read_text(path)
+def _from_table(path: Path, text: str) -> list[Question]:
     first, names, delimiter = _find_header(path, text)
     questions = []
     for line, row in _rows(path, text, delimiter):
@@ -98,3 +105,53 @@ def read_table(path: Path) -> list[Question]:
     if not questions:
         raise ValueError(f"{path} has no questions under its header")
     return questions
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each value with the line that it starts on. Numbers stay as they are spelled."""
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(
+                f"{path}, line {line}: it is not JSON ({error}); write each line as "
+                '{"question": "...", "answer": "..."}'
+            ) from None
+        yield line, value
+
+
+def _from_record(place: str, record: Any) -> Question:
+    fields = record.items() if isinstance(record, dict) else ()
+    asked = next((value for name, value in fields if _column(name) == "question"), None)
+    if not isinstance(asked, str) or not asked.strip():
+        raise ValueError(f'{place}: it has no question; write it as {{"question": "..."}}')
+    answers = []
+    for value in (value for name, value in fields if _column(name) == "answer"):
+        for one in value if isinstance(value, list) else [value]:
+            if isinstance(one, dict | list):
+                raise ValueError(f"{place}: its answer must be text, a number or a list of those")
+            if one is not None and (answer := str(one).strip()):
+                answers.append([answer])
+    return Question(_KIND, asked.strip(), answers)
+
+
+def _from_json(path: Path, text: str) -> list[Question]:
+    questions = []
+    for line, value in _json_values(path, text):
+        if isinstance(value, list):
+            questions += [_from_record(f"{path}, item {i}", one) for i, one in enumerate(value, 1)]
+        else:
+            questions.append(_from_record(f"{path}, line {line}", value))
+    if not questions:
+        raise ValueError(f"{path} has no questions")
+    return questions
+
+
+def read_questions(path: Path) -> list[Question]:
+    """From the columns or keys `question` and `answer`. Each further answer is also right."""
+    text = read_text(path)
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text)
+    return (_from_json if is_json else _from_table)(path, text)

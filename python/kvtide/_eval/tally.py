@@ -77,10 +77,11 @@ def _blocks(values: NDArray[np.float64]) -> list[NDArray[np.float64]]:
 
 def mean_interval(values: NDArray[np.float64]) -> tuple[float, float]:
     """A seeded 95% block-bootstrap interval for the mean of [passages, positions]."""
-    return _bootstrap([row for block in _blocks(values) for row in block])
+    return bootstrap([row for block in _blocks(values) for row in block])
 
 
-def _bootstrap(blocks: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
+def bootstrap(blocks: Sequence[NDArray[np.float64]]) -> tuple[float, float]:
+    """A seeded 95% interval for the mean of all the values, which are drawn block by block."""
     sums, sizes = np.array([b.sum() for b in blocks]), np.array([b.size for b in blocks])
     draws = np.random.default_rng(0).integers(len(blocks), size=(_RESAMPLES, len(blocks)))
     low, high = np.quantile(sums[draws].sum(1) / sizes[draws].sum(1), [0.025, 0.975])
@@ -99,7 +100,7 @@ def _sum_up(marks: Sequence[Mark]) -> QuestionResult:
     right, kept = sum(mark.stock_right for mark in marks), sum(mark.kept for mark in marks)
     mean = float(np.concatenate(kl).mean())
     return QuestionResult(
-        len(marks), mean, *_bootstrap(kl), right, kept, *share_interval(kept, right)
+        len(marks), mean, *bootstrap(kl), right, kept, *share_interval(kept, right)
     )
 
 
