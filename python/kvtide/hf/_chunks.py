@@ -21,6 +21,7 @@ _OTHERS = ("attention_mask", "cache", "past_key_values", "use_cache", "return_di
 _OUTPUTS = ("output_hidden_states", "output_router_logits")
 # In transformers, their recurrent layers start from nothing in any pass of several tokens.
 _FORGETFUL = ("jamba", "zamba", "recurrent_gemma")
+_READ_WHOLE = ("kosmos-2.5",)  # A padded batch in chunks gives it other logits.
 
 
 def default_tokens(device: torch.device) -> int:
@@ -86,6 +87,7 @@ def _can_cut(cache: RoutedCache, inputs: Mapping[str, Any], new: int) -> bool:
         isinstance(keep, int)
         and keep > 0
         and takes_chunks(cache)
+        and cache._served.model.config.model_type not in _READ_WHOLE
         and not any(inputs.get(x) or any(getattr(c, x, None) for c in configs) for x in _OUTPUTS)
         and (mask is None or getattr(mask, "shape", ())[1:] == (cache.get_seq_length() + new,))
         and all(inputs[x].shape[d] == new for x, d in _BY_TOKEN.items() if is_set(inputs.get(x)))
