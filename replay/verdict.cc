@@ -16,6 +16,8 @@ namespace {
 
 // With fewer, a bootstrap interval means little.
 constexpr int kLeastBlocks = 4;
+// Up to here, live answers had a KL under 0.02; see docs/results.md.
+constexpr double kCloseError = 0.05;
 
 void Conclude(v1::Verdict& verdict, v1::Outcome outcome, v1::Decision decision,
               const std::string& reason, const std::string& explanation) {
@@ -145,6 +147,19 @@ void AddEvidence(const VerdictSettings& settings, const BudgetRun& run,
   }
 }
 
+void AddCloseness(double error, v1::Report& report) {
+  v1::Closeness& closeness = *report.mutable_closeness();
+  closeness.set_close(error <= kCloseError);
+  closeness.set_output_error(error);
+  closeness.set_limit(kCloseError);
+  closeness.set_explanation(absl::StrFormat(
+      "Its output error of %.3g is %s the limit of %g, so %s; kvtide tune "
+      "checks that on live answers.",
+      error, closeness.close() ? "within" : "over", kCloseError,
+      closeness.close() ? "its answers should be much like the full cache's"
+                        : "expect to lose answers that the full cache gives"));
+}
+
 }  // namespace
 
 void Decide(const VerdictSettings& settings, const v1::PolicyMetrics& candidate,
@@ -207,6 +222,8 @@ v1::Report Judge(const VerdictSettings& settings, const ReplayOptions& options,
   if (const PolicyRun* candidate = run.Find(settings.candidate)) {
     Decide(settings, candidate->metrics, run.Find(kOrdinary)->metrics, verdict);
     AddEvidence(settings, run, report);
+    if (verdict.metrics().blocks() >= kLeastBlocks)
+      AddCloseness(candidate->metrics.output_error(), report);
   } else {
     Abstain(verdict, "KVTIDE_TRACE_TOO_SHORT",
             absl::StrCat("The trace is too short to tell: ", run.budget,
@@ -236,6 +253,11 @@ v1::Report Unsupported(const VerdictSettings& settings,
                                    : "KVTIDE_INVALID_TRACE",
       absl::StrCat("The trace cannot be replayed: ", fault.message(), "."));
   return report;
+}
+
+std::string Headline(const v1::Closeness& closeness) {
+  return closeness.close() ? "Close to the full cache"
+                           : "Not close to the full cache";
 }
 
 std::string Headline(const v1::Verdict& verdict) {

@@ -42,6 +42,7 @@ void Decide(const VerdictSettings& settings, const v1::PolicyMetrics& candidate,
 
 // "integrate", "abstain", "delegate" or "unsupported".
 std::string Headline(const v1::Verdict& verdict);
+std::string Headline(const v1::Closeness& closeness);
 
 }  // namespace kvtide::replay
 

@@ -72,13 +72,19 @@ std::string Quiet(const std::string& text) {
   return absl::StrCat(R"(<p class="quiet">)", EscapeHtml(text), "</p>\n");
 }
 
-std::string Banner(const v1::Verdict& verdict) {
+std::string Banner(const v1::Report& report) {
+  const v1::Verdict& verdict = report.verdict();
+  const std::string closeness =
+      !report.has_closeness()
+          ? ""
+          : absl::StrCat("<p><b>", Headline(report.closeness()), ".</b> ",
+                         EscapeHtml(report.closeness().explanation()), "</p>");
   return absl::StrFormat(
       R"(<div class="verdict %1$s"><strong>%1$s</strong> )"
-      R"(<span class="quiet">%2$s at %3$s &middot; %4$s</span><p>%5$s</p></div>)",
+      R"(<span class="quiet">%2$s at %3$s &middot; %4$s</span><p>%5$s</p>%6$s</div>)",
       Headline(verdict), EscapeHtml(verdict.provenance().policy()),
       EscapeHtml(DescribeBudget(verdict.provenance())), verdict.reason(),
-      EscapeHtml(verdict.explanation()));
+      EscapeHtml(verdict.explanation()), closeness);
 }
 
 std::string Table(const v1::Report& report) {
@@ -148,7 +154,7 @@ void Page::Add(std::span<const v1::Report> reports) {
   absl::StrAppend(&body_, "<h1>", EscapeHtml(pins.trace()), "</h1>\n<p>",
                   EscapeHtml(DescribeTrace(pins)), "</p>\n",
                   Quiet(absl::StrCat("SHA-256 ", pins.trace_sha256())));
-  for (const v1::Report& report : reports) body_ += Banner(report.verdict());
+  for (const v1::Report& report : reports) body_ += Banner(report);
 }
 
 void Page::Add(std::span<const v1::Report> reports, const Trace& trace,

@@ -57,9 +57,10 @@ constexpr struct {
     {"score agreement", "The cosine of warm windows' scores with exact ones",
      Ratio<&Metrics::has_score_agreement, &Metrics::score_agreement>},
     {"peak bytes", "All that the cache held", Bytes<&Metrics::peak_bytes>},
-    {"  hot", "", Bytes<&Metrics::peak_hot_bytes>},
-    {"  warm", "", Bytes<&Metrics::peak_warm_bytes>},
-    {"  overhead", "", Bytes<&Metrics::peak_overhead_bytes>},
+    {"  most hot", "Each of these three peaks at a time of its own",
+     Bytes<&Metrics::peak_hot_bytes>},
+    {"  most warm", "", Bytes<&Metrics::peak_warm_bytes>},
+    {"  most overhead", "", Bytes<&Metrics::peak_overhead_bytes>},
     {"promotions", "Windows moved up", Count<&Metrics::promotions>},
     {"recalls", "Exact pages read back and attended", Count<&Metrics::recalls>},
     {"warm hits", "Warm windows that evict had deleted, and a query wanted",
@@ -141,8 +142,11 @@ std::string ToText(const v1::Report& report) {
     text += "\n";
   }
   for (const std::string& note : report.notes()) text += note + "\n";
-  return absl::StrCat(text, "Verdict: ", Headline(verdict), " (",
-                      verdict.reason(), ")\n", verdict.explanation(), "\n");
+  absl::StrAppend(&text, "Verdict: ", Headline(verdict), " (", verdict.reason(),
+                  ")\n", verdict.explanation(), "\n");
+  if (!report.has_closeness()) return text;
+  return absl::StrCat(text, Headline(report.closeness()), ". ",
+                      report.closeness().explanation(), "\n");
 }
 
 }  // namespace kvtide::replay

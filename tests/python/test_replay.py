@@ -42,6 +42,15 @@ def test_the_verdict_pins_the_trace_and_two_runs_agree(replay, real_trace):
     assert second["verdict"]["metrics"] == verdict["metrics"]
 
 
+def test_a_budget_can_beat_eviction_and_be_far_from_the_full_cache(native, replay, real_trace):
+    ample, tight = replay(real_trace, "--budget", "80%,15%", "--compare", "adaptive")
+    assert (ample["closeness"]["close"], tight["closeness"]["close"]) == (True, False)
+    assert tight["verdict"]["decision"] == "integrate"
+    assert tight["closeness"]["output_error"] == tight["policies"]["adaptive"]["output_error"]
+    assert "Not close to the full cache" in native("replay", real_trace, "--budget", "15%").stdout
+    assert not replay(real_trace, "--budget", "20%", "--prompt-tokens", 1000)[0].get("closeness")
+
+
 def test_there_is_a_line_for_each_trace_and_budget(replay, real_trace, tmp_path):
     other = write_trace(tmp_path / "naïve trace.safetensors")
     reports = replay("--budget", "40%, 100 kb", real_trace, other, "--compare", "qevict")
