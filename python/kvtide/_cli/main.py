@@ -8,9 +8,21 @@ import warnings
 from collections.abc import Sequence
 
 import kvtide
-from kvtide._cli import calibrate, evaluate, generate, llama, native, plan, probe, record, status
+from kvtide._cli import (
+    calibrate,
+    chat,
+    evaluate,
+    generate,
+    llama,
+    native,
+    plan,
+    probe,
+    record,
+    status,
+    tune,
+)
 
-_COMMANDS = (plan, generate, llama, evaluate, probe, calibrate, record, status)
+_COMMANDS = (chat, tune, plan, generate, llama, evaluate, probe, calibrate, record, status)
 
 
 def _parser() -> argparse.ArgumentParser:
