@@ -16,12 +16,13 @@ from kvtide.hf._runner import Runner
 class Curve:
     """A meter whose KL is `scale` / share², and `bias` times that live. An index takes 9%."""
 
-    def __init__(self, plain, backed, bias=1, spread=1.05):
+    def __init__(self, plain, backed, bias=1, spread=1.05, buffers=0):
         self.scales, self.bias, self.spread = (plain, backed), bias, spread
+        self.buffers = buffers
 
     def estimate(self, share, backed, live=False):
         kl = self.scales[backed] / share**2 * (self.bias if live else 1)
-        sizes = share, 9 * backed, 90 * backed, share + 9 * backed
+        sizes = share, 9 * backed, 90 * backed, share + 9 * backed, self.buffers * backed
         return Row(share, backed, live, *sizes, kl, kl / self.spread, kl * self.spread, 48, 48)
 
     def measure(self, share, backed):
@@ -53,6 +54,11 @@ def test_a_store_is_not_preferred_when_its_index_takes_more_than_it_saves():
     advice, _ = advise(Curve(1.5, 0.35))
     assert (advice.backed.share, advice.backed.memory_share, advice.best.share) == (5, 14, 10)
     assert "saves no memory" in wording.conclusion(advice, 48, has_store=True)
+
+
+def test_a_store_is_not_preferred_when_its_buffers_take_more_than_it_saves():
+    assert advise(Curve(6, 0.35))[0].best.backed
+    assert not advise(Curve(6, 0.35, buffers=7))[0].best.backed
 
 
 def test_no_budget_is_advised_if_none_is_close_enough():

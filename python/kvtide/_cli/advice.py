@@ -66,6 +66,12 @@ def code(row: Row, keywords: Mapping[str, Any]) -> str:
     return f"cache = TideCache(model, {', '.join(pairs)})"
 
 
+def working_space(advice: Advice) -> str:
+    rows = filter(None, (advice.plain, advice.backed))
+    sizes = (f"{format_bytes(row.scratch_bytes)} at {_name(row)}" for row in rows)
+    return f"Working space and buffers take another {', and '.join(sizes)}."
+
+
 def doubts(advice: Advice, questions: int) -> str:
     """What the sample is too small to tell, if anything."""
     if questions < FEWEST_QUESTIONS:
@@ -86,7 +92,7 @@ def conclusion(advice: Advice, questions: int, has_store: bool) -> str:
     plain, backed = advice.plain, advice.backed
     parts = [_found(plain) if plain else f"none up to {SHARES[-1]}%"]
     if backed:
-        saves = "" if advice.best is backed else ", which saves no memory"
+        saves = "" if advice.best is backed else ", which saves no memory in all"
         parts.append(f"with a backing store, {_found(backed)}{saves}")
     elif has_store:
         parts.append(f"with a backing store, none{' smaller' * bool(plain)}")

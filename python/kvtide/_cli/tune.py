@@ -147,7 +147,7 @@ def _snippets(advice: Advice, setup: "Setup") -> dict[str, str]:
 def _print_ending(advice: Advice, snippets: dict[str, str], conclusion: str) -> None:
     print(f"\n{wording.chart(advice)}\n")
     if advice.best:
-        print("from kvtide.hf import TideCache\n")
+        print(f"{wording.working_space(advice)}\n\nfrom kvtide.hf import TideCache\n")
         print(snippets.pop("backed" if advice.best.backed else "plain"))
         for other in snippets.values():
             print(f"# Or, in more memory: {other}")

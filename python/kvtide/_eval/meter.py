@@ -18,8 +18,9 @@ from kvtide.hf._runner import Runner
 
 Progress = Callable[[str, int], contextlib.AbstractContextManager[Callable[[int], None]]]
 
-_FIRST_ROUND = 16  # An estimate stops after so many questions if they leave no doubt:
-_CLEAR_MARGIN = 3  # the whole interval is over the tolerance, or under it by this factor.
+# An estimate stops after a first round of questions if their KL is over the tolerance, or if their
+# whole interval is under it by a clear factor.
+_FIRST_ROUND, _CLEAR_MARGIN = 16, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +82,8 @@ class BudgetMeter:
         cache = self._with_room(backed).fork()
         cache.set_budget(f"{share}%")
         scores = self._ask(cache, slice(_FIRST_ROUND), decode=backed)
-        low, high = bootstrap([one.kl for one in scores])
-        if low <= self._tolerance < _CLEAR_MARGIN * high:
+        so_far = self._row(cache, share, backed, scores)
+        if so_far.kl <= self._tolerance < _CLEAR_MARGIN * so_far.kl_high:
             scores += self._ask(cache, slice(_FIRST_ROUND, None), decode=backed)
         return self._row(cache, share, backed, scores)
 
@@ -90,8 +91,9 @@ class BudgetMeter:
         """Reads the passage under the budget, as a user's program would, and asks everything."""
         cache = self._new(share, backed)
         self._read(cache, f"reading at {share}%{' with a backing store' * backed}")
+        scratch = cache.stats().scratch_bytes  # Before a batch of questions enlarges it.
         row = self._row(cache, share, backed, self._ask(cache, slice(None), decode=True))
-        return dataclasses.replace(row, live=True)
+        return dataclasses.replace(row, live=True, scratch_bytes=scratch)
 
     def seconds_for(self, work: Work) -> float:
         questions = work.quizzes * len(self._items)
@@ -136,6 +138,7 @@ class BudgetMeter:
             index_bytes=stats.index_bytes,
             backing_bytes=stats.backing_bytes,
             memory_bytes=stats.budget_bytes + stats.index_bytes + resident,
+            scratch_bytes=stats.scratch_bytes,
             kl=float(np.concatenate(kl).mean()),
             kl_low=low,
             kl_high=high,

@@ -55,7 +55,7 @@ def plot(stock: Result, results: Sequence[Result], title: str, path: Path) -> No
 
 
 def plot_search(advice: Advice, title: str, path: Path) -> None:
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
     figure.suptitle(title, parse_math=False)
     axes = figure.subplots()
     for backed, label in ((False, "no backing store"), (True, "backing store, index counted")):
@@ -67,7 +67,10 @@ def plot_search(advice: Advice, title: str, path: Path) -> None:
         for share, row in zip(shares, rows, strict=True):
             axes.vlines(share, row.kl_low, row.kl_high, color)
             axes.plot(share, row.kl, "o", color=color, mfc=color if row.live else "white")
-            axes.annotate(f"{row.share}%", (share, row.kl), (5, 5), textcoords="offset points")
+            beside = (-26, -12) if backed else (5, 5)
+            axes.annotate(
+                f"{row.share}%", (share, row.kl), beside, textcoords="offset points", color=color
+            )
     axes.axhline(advice.tolerance, color="gray", linestyle="--", label="tolerance")
     axes.set_yscale("log")
     axes.set_xlim(left=0)

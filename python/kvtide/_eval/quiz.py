@@ -83,16 +83,21 @@ def _follow_batch(
     ids = torch.tensor(rows, device=runner.model.device)
     first = min(len(item.prompt) for item in items) - 1
     ends = range(first + 1, width + 1) if decode else [width]
-    arguments = {cache_keyword(runner.model): cache.fork(), "use_cache": True}
-    parts = []
+    fork, going = cache.fork(), list(range(len(items)))
+    arguments = {cache_keyword(runner.model): fork, "use_cache": True}
+    parts: list[list[torch.Tensor]] = [[] for _ in items]
     for start, end in itertools.pairwise([0, *ends]):
+        unfinished = [at for at, row in enumerate(going) if start < len(items[row]) - 1]
+        if len(unfinished) < len(going):
+            fork.batch_select_indices(torch.tensor(unfinished))
+            going = [going[at] for at in unfinished]
         keep = end - max(start, first)
-        output = runner.model(input_ids=ids[:, start:end], logits_to_keep=keep, **arguments)
-        parts.append(output.logits[:, -keep:])
-    logits = torch.cat(parts, 1)
+        output = runner.model(input_ids=ids[going, start:end], logits_to_keep=keep, **arguments)
+        for row, logits in zip(going, output.logits[:, -keep:], strict=True):
+            parts[row].append(logits)
     return [
-        logits[row, len(item.prompt) - 1 - first : len(item) - 1 - first].float().log_softmax(-1)
-        for row, item in enumerate(items)
+        torch.cat(own)[len(item.prompt) - 1 - first : len(item) - 1 - first].float().log_softmax(-1)
+        for own, item in zip(parts, items, strict=True)
     ]
 
 

@@ -18,6 +18,7 @@ class Row:
     Attributes:
         live: Whether the cache read the text under this budget. If not, the row is an estimate.
         memory_bytes: The budget, and what a backing store holds in memory beyond it.
+        scratch_bytes: Working space beyond that, which a store's buffers enlarge.
         kl: The mean over the answers' tokens, with a 95% interval.
         same: Of the `asked` answers, those in which every first choice was the stock cache's.
     """
@@ -29,6 +30,7 @@ class Row:
     index_bytes: int
     backing_bytes: int
     memory_bytes: int
+    scratch_bytes: int
     kl: float
     kl_low: float
     kl_high: float
@@ -70,9 +72,9 @@ class Advice:
 
     @property
     def best(self) -> Row | None:
-        """The one that takes less memory."""
+        """The one that takes less memory, working space included."""
         found = [row for row in (self.plain, self.backed) if row]
-        return min(found, key=lambda row: row.memory_bytes, default=None)
+        return min(found, key=lambda row: row.memory_bytes + row.scratch_bytes, default=None)
 
     def latest(self, backed: bool) -> list[Row]:
         """One side's rows by share. A live row replaces the estimate that came before it."""
@@ -86,7 +88,8 @@ class Advice:
             found += [
                 row
                 for row in self.latest(backed)
-                if row.verdict(self.tolerance) == "unclear"
+                if row.kl <= self.tolerance
+                and row.verdict(self.tolerance) == "unclear"
                 and (advised is None or row.share < advised.share)
             ][:1]
         return found
