@@ -14,6 +14,7 @@ option(KVTIDE_PYTHON "Build the Python extension" OFF)
 option(KVTIDE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(KVTIDE_FUZZ "Link the fuzzers with libFuzzer; needs clang" OFF)
 option(KVTIDE_FAST_BUILD "Precompile headers; use ccache and mold if they are installed" OFF)
+option(KVTIDE_ONE_OFF "With KVTIDE_FAST_BUILD, compile many files as one: quick once, slow after an edit" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release)

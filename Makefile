@@ -14,15 +14,19 @@ OLDEST_TRANSFORMERS := 5.17.0
 
 LIBRARY_PACKAGES := ca-certificates g++ cmake ninja-build libabsl-dev nlohmann-json3-dev \
   python3 python3-dev python3-venv
-PROGRAM_PACKAGES := libprotobuf-dev protobuf-compiler libssl-dev libcli11-dev \
+REPLAY_PACKAGES := libprotobuf-dev protobuf-compiler libssl-dev libcli11-dev
+PROGRAM_PACKAGES := $(REPLAY_PACKAGES) \
   pkg-config libgrpc++-dev protobuf-compiler-grpc libhiredis-dev prometheus-cpp-dev
 # A conda environment with a compiler, such as environment.yml's, has the libraries too.
 INSTALL_LIBRARIES := $(if $(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/bin/c++)),:,scripts/install-system)
-TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev redis-server openssl
+TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev redis-server openssl tmux
 # Ubuntu 22.04's clang brings its own.
 CLANG_RUNTIME = $(if $(shell grep -s =jammy /etc/os-release),,libclang-rt-dev)
 CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_TESTS=ON
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
+# Where the demo looks for torch's CPU build, if there is no GPU. Empty for nowhere.
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+TORCH = '$(shell grep -o 'torch>=[0-9.]*' pyproject.toml)'
 SYSTEM ?= debian-12
 SYSTEMS ?= build/systems
 TARGETS ?= demo test
@@ -35,6 +39,11 @@ PEERS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/kvtide
 peer = PYTHON=$(BIN)/python JOBS=$(JOBS) scripts/peer $(1) $(PEERS)/$(1) $(2)
 LLAMA_PROGRAMS := llama-bench llama-cli llama-completion llama-embedding llama-perplexity llama-server
 DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done peer-sources chromium conda-llama conda-valkey
+build_demo = cmake -G Ninja -B build/demo --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+  -DKVTIDE_FAST_BUILD=ON -DKVTIDE_ONE_OFF=ON -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+  -DKVTIDE_CUDA=OFF -DKVTIDE_C=OFF -DKVTIDE_SERVER=OFF -DKVTIDE_REPLAY=$(1) && \
+  cmake --build build/demo -j $(JOBS)
+INSTALL_DEMO = $(PIP) --no-compile --no-build-isolation -Cbuild-dir=build/demo -Ccmake.define.KVTIDE_C=OFF -e '.[hf]'
 # The manager's tests that run under ThreadSanitizer. It is slow, so test-long has the other policies.
 RACES := Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed*:Policies/ModelTest.*/qevict0
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar c llama python tests bench
@@ -46,16 +55,43 @@ TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 .PHONY: demo test test-cpp test-sanitize test-cuda gpu-kit test-gpu test-python test-races test-package \
   test-arm test-llama test-long test-families test-fresh test-vllm fuzz lint format bench bench-gpu \
   bench-llama bench-quality install build build-sanitize build-races peer-sources chromium conda-llama \
-  conda-valkey test-smoke wheel wheel-here clean
+  conda-valkey test-smoke wheel wheel-here clean demo-packages demo-core demo-replay
 .NOTPARALLEL:
 
-demo: install
+# It builds only what it needs, and the replay only after its answers. A whole build stays whole.
+demo: $(VENV)/.tools
+ifeq ($(wildcard build/release/build.ninja),)
+	@echo "Step 1 of 3: compiling kvtide, while torch and transformers are installed"
+	@printf '%s\n' demo-core demo-packages | xargs -P 2 -L 1 $(MAKE) --no-print-directory
+	@$(INSTALL_DEMO)
+else
+	@echo "Step 1 of 3: bringing the build up to date"
+	@$(MAKE) --no-print-directory install
+endif
+	@printf '\nStep 2 of 3: a small model reads a document, and is questioned\n'
 	@$(BIN)/python examples/demo.py
-	@printf '\nNow the same document as a trace, replayed with no model loaded.\n'
+	@printf '\nStep 3 of 3: the same document as a trace, replayed with no model loaded\n'
+	@[ -e build/release/build.ninja ] || $(MAKE) --no-print-directory demo-replay
 	@$(BIN)/kvtide record HuggingFaceTB/SmolLM2-135M-Instruct examples/handbook.txt \
 	  --layers 2,7,12,17,22,27 -o build/handbook.safetensors
 	@$(BIN)/kvtide replay build/handbook.safetensors --budget 10% --html build/handbook.html
 	@printf '\nThe same as a page: build/handbook.html\n'
+
+demo-packages:
+	@if [ -n '$(TORCH_CPU_INDEX)' ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+	  $(PIP) --retries 0 --no-deps --index-url '$(TORCH_CPU_INDEX)' $(TORCH) 2>/dev/null || \
+	  echo "torch's CPU build is not to be had, so this takes the usual one, of about 6 GB"; \
+	fi
+	@$(BIN)/python -m pip install --disable-pip-version-check --no-compile $(TORCH) \
+	  '$(shell grep -o 'transformers>=[0-9.,<]*' pyproject.toml)'
+
+demo-core:
+	@$(call build_demo,OFF)
+
+demo-replay:
+	@$(INSTALL_LIBRARIES) $(REPLAY_PACKAGES)
+	@$(call build_demo,ON)
+	@$(INSTALL_DEMO)
 
 # pip keeps only one core busy, so it runs beside the compiler. Each check then has the machine.
 test: $(VENV)/.dev
@@ -165,7 +201,7 @@ fuzz: $(VENV)/.dev
 	cmake --build build/fuzz -j $(JOBS) --target $(FUZZERS:%=%_fuzzer)
 	set -e; for reader in $(FUZZERS); do \
 	  mkdir -p build/fuzz/$$reader; \
-	  build/fuzz/tests/fuzz/$${reader}_fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 \
+	  build/fuzz/tests/fuzz/$${reader}_fuzzer -max_total_time=$(FUZZ_SECONDS) -timeout=10 -close_fd_mask=2 \
 	    -artifact_prefix=testdata/fuzz/$$reader/ build/fuzz/$$reader testdata/fuzz/$$reader; \
 	done
 
@@ -198,6 +234,7 @@ bench: build install $(VENV)/quanto/.done bench-gpu
 	$(BIN)/python bench/replay_bench.py
 	$(BIN)/python bench/sidecar_bench.py
 	KVTIDE_TEST_PEERS=$(PEERS) $(BIN)/python bench/store_bench.py
+	$(BIN)/python bench/prompt_memory.py
 
 # What can be known of a GPU's speed without one.
 bench-gpu: build install $(if $(NVCC),$(VENV)/cuda/.done)
@@ -214,7 +251,7 @@ bench-quality: install $(VENV)/kvpress/.done
 	$(BIN)/python bench/quality_bench.py $(MODEL) $(ASK) --kvpress $(VENV)/kvpress
 
 # The package, editable, with its extension built in build/release.
-install: $(VENV)/.tools
+install: $(VENV)/.programs
 	@echo "Building kvtide, and installing it with torch and transformers into $(VENV)"
 	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) --no-build-isolation -Cbuild-dir=build/release \
 	  -Ccmake.define.KVTIDE_FAST_BUILD=ON -e '.[hf,client]'
@@ -237,13 +274,17 @@ build-races: $(VENV)/.dev
 	cmake --build build/races -j $(JOBS) --target kvtide-server kvtide_tests
 
 $(VENV)/.tools: Makefile
-	@$(INSTALL_LIBRARIES) $(LIBRARY_PACKAGES) $(PROGRAM_PACKAGES)
+	@$(INSTALL_LIBRARIES) $(LIBRARY_PACKAGES)
 	@echo "Making a Python environment in $(VENV)"
 	@$(PYTHON) -m venv $(VENV)
 	@$(PIP) 'pip>=23.1' 'scikit-build-core>=0.11' 'nanobind>=2.9'
 	@touch $@
 
-$(VENV)/.dev: $(VENV)/.tools
+$(VENV)/.programs: $(VENV)/.tools
+	@$(INSTALL_LIBRARIES) $(PROGRAM_PACKAGES)
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.programs
 	@scripts/install-system $(TEST_PACKAGES)
 	@echo "Installing pytest, clang-format, clang-tidy, ruff and mypy into $(VENV)"
 	@$(PIP) pytest pytest-xdist 'clang-tidy~=22.1.8' 'ruff~=0.17.8' 'mypy~=2.5.0' \
@@ -255,7 +296,7 @@ chromium:
 
 $(VENV)/.torch: $(VENV)/.tools
 	@echo "Installing torch into $(VENV)"
-	@$(PIP) '$(shell grep -o 'torch>=[0-9.]*' pyproject.toml)'
+	@$(PIP) $(TORCH)
 	@touch $@
 
 $(VENV)/oldest/.done: $(VENV)/.tools

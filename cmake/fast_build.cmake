@@ -68,15 +68,16 @@ function(precompile_all)
 endfunction()
 cmake_language(DEFER CALL precompile_all)
 
-# A sanitizer instruments every template once for each file that uses it, so its builds compile
-# these targets a few files at a time. The release build keeps one command a file, for clang-tidy.
-function(lighten_sanitized)
+# Every template is compiled, and instrumented, once for each file that uses it. So sanitized and
+# one-off builds take these targets a few files at a time.
+# The release build keeps one command a file, for clang-tidy.
+function(join_files)
   foreach(target kvtide_cachemgr kvtide_io kvtide_contract kvtide_replay kvtide-server)
     if(TARGET ${target})
       set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 20)
     endif()
   endforeach()
 endfunction()
-if(KVTIDE_SANITIZE OR CMAKE_CXX_FLAGS MATCHES -fsanitize)
-  cmake_language(DEFER CALL lighten_sanitized)
+if(KVTIDE_ONE_OFF OR KVTIDE_SANITIZE OR CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  cmake_language(DEFER CALL join_files)
 endif()
