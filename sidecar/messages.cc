@@ -126,7 +126,7 @@ void ToMessage(const CacheOptions& options, v1::CacheOptions& message) {
     for (const float x : layer.rope_frequencies) l.add_rope_frequencies(x);
     l.set_attention_chunk(layer.attention_chunk);
     l.set_latent(layer.latent);
-    if (layer.shares_layer.has_value()) l.set_shares_layer(*layer.shares_layer);
+    if (const auto shared = layer.shares_layer) l.set_shares_layer(*shared);
   }
   message.set_budget(options.budget);
   message.set_max_tokens(options.max_tokens);

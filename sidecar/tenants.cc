@@ -53,7 +53,7 @@ std::string DigestOf(absl::string_view token) {
 absl::StatusOr<Allowance> Allowance::Parse(absl::string_view text,
                                            Allowance base) {
   // The text is not repeated, as it may be a token.
-  const absl::Status malformed = absl::InvalidArgumentError(
+  absl::Status malformed = absl::InvalidArgumentError(
       "a quota must be like memory=1GiB, and name each of memory, store, "
       "backing, sessions and sequences at most once");
   if (text.size() > kMostAllowanceBytes) return malformed;

@@ -107,7 +107,7 @@ absl::StatusOr<ByteSource> OpenSnapshot(
                             WatchManifest(*connection, key));
     if (manifest.entry.bytes > 0) {
       const auto reader = std::make_shared<Reader>(connection, manifest);
-      const absl::Status status = reader->Begin();
+      absl::Status status = reader->Begin();
       if (status.ok()) {
         return ByteSource{manifest.entry.bytes, [reader](std::span<char> to) {
                             return reader->Read(to);
