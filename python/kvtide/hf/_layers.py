@@ -148,7 +148,13 @@ def cache_layers(config: Any, route: Route) -> list[Any]:
         raise UnservableError("it is made of several models, each with its own cache") from error
     for number, layer in enumerate(layers):
         window = getattr(layer, "sliding_window", None)
-        if type(layer) in _ATTENDING:
+        # Older releases of transformers give its recurrent blocks a layer for keys, and never fill it.
+        if (
+            config.model_type == "recurrent_gemma"
+            and config.layers_block_type[number] == "recurrent"
+        ):
+            layers[number] = LinearAttentionLayer()
+        elif type(layer) in _ATTENDING:
             layers[number] = AttendingLayer(route, number, window)
         elif type(layer) in _HYBRID:
             layers[number] = HybridLayer(route, number, window, layer.number_of_states)
