@@ -30,10 +30,34 @@ DType DTypeOf(const char* name, nb::dlpack::dtype dtype, nb::handle object) {
           .c_str());
 }
 
+// nanobind would call __dlpack__ itself, but it drops whatever that raises,
+// even the KeyboardInterrupt of a Ctrl-C. It is left only the objects that have
+// a buffer, and those that refuse.
+nb::object Exported(nb::handle object, bool to_write) {
+  if (!PyObject_CheckBuffer(object.ptr()) &&
+      nb::hasattr(object, "__dlpack__")) {
+    try {
+      const auto method = object.attr("__dlpack__");
+      // Only a capsule with a version can say that it is read-only.
+      return to_write ? method(nb::arg("max_version") = nb::make_tuple(1, 0))
+                      : method();
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_BufferError) &&
+          !error.matches(PyExc_TypeError) &&
+          !error.matches(PyExc_RuntimeError)) {
+        throw;
+      }
+    }
+  }
+  return nb::borrow(object);
+}
+
 template <typename Array>
 Array Import(const char* name, nb::handle object) {
   Array array;
-  if (!nb::try_cast(object, array, /*convert=*/false) || !array.is_valid()) {
+  if (!nb::try_cast(Exported(object, !Array::ReadOnly), array,
+                    /*convert=*/false) ||
+      !array.is_valid()) {
     throw nb::type_error(
         absl::StrCat(name, " is a ", nb::inst_name(object).c_str(),
                      ", but must be a NumPy or DLPack array of floats")

@@ -196,3 +196,17 @@ def test_resident_memory_is_the_budget_plus_the_declared_scratch():
     assert seen["scratch_bytes"] < 8 << 20
     assert seen["grown"] <= (64 << 20) + seen["scratch_bytes"] + seen["output"]
     assert seen["grown"] == pytest.approx(seen["peak_bytes"] + seen["scratch_bytes"], rel=0.05)
+
+
+@pytest.mark.parametrize("place", ["q", "out"])
+def test_ctrl_c_is_not_lost_while_a_tensor_is_handed_over(place):
+    class Interrupted(torch.Tensor):
+        def __dlpack__(self, **options):
+            raise KeyboardInterrupt
+
+    cache = kvtide.Cache(layers=1, query_heads=2, kv_heads=2, head_dim=32, budget="1MiB")
+    arrays = {name: torch.zeros(1, 2, 32) for name in ("q", "k", "v", "out")}
+    arrays[place] = arrays[place].as_subclass(Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        cache.attend(0, **arrays)
+    assert cache.stats().tokens_seen == 0

@@ -79,13 +79,17 @@ def chat(command, monkeypatch):
 
 
 @pytest.mark.skipif(shutil.which("tmux") is None, reason="tmux is not installed")
-def test_a_chat_is_edited_interrupted_saved_and_resumed(talker, terminal, chat, tmp_path):
+def test_a_chat_is_edited_interrupted_saved_and_resumed(talker, terminal, tmp_path):
     folder, model, tokenizer = talker
-    line = [sys.executable, "-m", "kvtide", "chat", folder, "-d", folder / "tides.txt"]
-    line += ["--system", "Be brief.", "--budget", "lossless", "--hot-dtype", "f32"]
-    # An answer never ends by itself, so each is interrupted.
-    script = shlex.join(map(str, [*line, "--max-new-tokens", 30000]))
-    script = f"trap : INT; {script}; echo status $?; read _"
+    chat = shlex.join([sys.executable, "-m", "kvtide", "chat", str(folder)])
+    # The first chat's answers never end by themselves, so each is interrupted.
+    script = f"""
+        trap : INT
+        {chat} -d {shlex.quote(str(folder / "tides.txt"))} --system 'Be brief.' \\
+          --budget lossless --hot-dtype f32 --max-new-tokens 30000 &&
+          echo again && {chat} --resume 'my talk' --max-new-tokens 8
+        echo status $?; read _
+    """
     terminal.tmux("new-session", "-d", "-x", 200, "-c", tmp_path, "sh", "-c", script)
     terminal.wait_for("\n>")
     for said in ("Who?", "When?", "/edit Where?"):
@@ -96,6 +100,9 @@ def test_a_chat_is_edited_interrupted_saved_and_resumed(talker, terminal, chat, 
     terminal.type("/tiers", r"hot  \|#{64}\| 100%\n(.*\n)+>")
     terminal.type("/save my talk", "Saved.*\n>")
     terminal.tmux("send-keys", "C-d")
+    terminal.wait_for("again\n(.*\n)*>")
+    resumed = terminal.type("Why?", "(.+)\n>")[1]
+    terminal.tmux("send-keys", "C-d")
     terminal.wait_for("status 0")
 
     saved = SavedChat.from_bytes(Cache.load(tmp_path / "my talk").note).messages
@@ -103,9 +110,7 @@ def test_a_chat_is_edited_interrupted_saved_and_resumed(talker, terminal, chat, 
     whole = [{"role": "system", "content": "Be brief."}, user(f"{DOCUMENT}\n\nWho?"), *saved[1:]]
     for turn in (2, 4):
         assert whole[turn]["content"][:8] == stock_answer(model, tokenizer, whole[:turn], 8)
-    # This process is not the one that saved it.
-    resumed = chat("Why?\n", folder, "--resume", tmp_path / "my talk", "--max-new-tokens", 8)
-    assert resumed[:2] == (0, stock_answer(model, tokenizer, [*whole, user("Why?")], 8) + "\n")
+    assert resumed == stock_answer(model, tokenizer, [*whole, user("Why?")], 8)
 
 
 def test_a_script_gets_only_what_it_asked_for(talker, chat):
