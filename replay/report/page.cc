@@ -77,7 +77,8 @@ std::string Banner(const v1::Report& report) {
   const std::string closeness =
       !report.has_closeness()
           ? ""
-          : absl::StrCat("<p><b>", Headline(report.closeness()), ".</b> ",
+          : absl::StrCat("<p><strong>", Headline(report.closeness()),
+                         ".</strong> ",
                          EscapeHtml(report.closeness().explanation()), "</p>");
   return absl::StrFormat(
       R"(<div class="verdict %1$s"><strong>%1$s</strong> )"

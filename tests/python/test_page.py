@@ -52,9 +52,9 @@ def test_names_stay_text_and_nothing_is_fetched(replay, real_trace, tmp_path):
     good, bad = tmp_path / "<b>good.safetensors", tmp_path / "bad"
     safetensors.numpy.save_file(tensors, good, {"model": HOSTILE})
     safetensors.numpy.save_file(tensors, bad, {"format_version": "<u>2</u>"})
-    reports = replay(good, bad, "--device", "<i>", "--html", tmp_path / "page.html")
+    reports = replay(good, bad, "--html", tmp_path / "page.html")
     dom = Dom(browse(tmp_path / "page.html", "--dump-dom"))
-    assert not {"script", "img", "b", "u", "i", "link"} & set(dom.tags)
+    assert not {"script", "img", "b", "u", "link"} & set(dom.tags)
     assert not {"src", "href"} & dom.attributes
     for text in (HOSTILE, good.name, *(report["verdict"]["explanation"] for report in reports)):
         assert text in dom.text

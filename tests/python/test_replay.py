@@ -48,7 +48,7 @@ def test_a_budget_can_beat_eviction_and_be_far_from_the_full_cache(native, repla
     assert tight["verdict"]["decision"] == "integrate"
     assert tight["closeness"]["output_error"] == tight["policies"]["adaptive"]["output_error"]
     assert "Not close to the full cache" in native("replay", real_trace, "--budget", "15%").stdout
-    assert not replay(real_trace, "--budget", "20%", "--prompt-tokens", 1000)[0].get("closeness")
+    assert replay(real_trace, "--budget", "20%", "--prompt-tokens", 1000)[0]["closeness"] is None
 
 
 def test_there_is_a_line_for_each_trace_and_budget(replay, real_trace, tmp_path):
