@@ -57,6 +57,7 @@ def test_noise_is_swept(evaluate):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        (["--arm", "fp8", "--arm", "fp8", "--turns", 2, "--free-tokens", 4], "--free-tokens"),
         (["--arm", "fp8", "--turns", 3], "two arms, not 1"),
         (["--arm", "colour=red"], "its options are"),
         (["--arm", "q9"], "unknown KV type"),

@@ -30,21 +30,22 @@ EXAMPLE = (
     "--policy adaptive,qevict --budget 20%,10% --plot quality.png"
 )
 
-_SCORED, _SCORED_IN_TURN = 256, 32
+_SCORED, _SCORED_IN_TURN, _FREE = 256, 32, 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
-    for flag, least, default, help_text in (
-        ("--step", 1, 32, "tokens a pass for the scored ones, and for the questions"),
-        ("--free-tokens", 0, 16, "greedy tokens to generate, to see where they diverge"),
-    ):
-        parser.add_argument(
-            flag,
-            type=shared.at_least(least),
-            default=default,
-            help=f"{help_text} (default: {default})",
-        )
+    parser.add_argument(
+        "--step",
+        type=shared.at_least(1),
+        default=32,
+        help="tokens a pass for the scored ones, and for the questions (default: 32)",
+    )
+    parser.add_argument(
+        "--free-tokens",
+        type=shared.at_least(0),
+        help=f"greedy tokens to generate, to see where they diverge (default: {_FREE})",
+    )
     parser.add_argument(
         "--scored",
         type=shared.at_least(1),
@@ -67,6 +68,8 @@ def _check(arguments: argparse.Namespace, settings: Sequence[arms.Setting]) -> N
         raise ValueError("--plot draws no turns; leave out one of the two")
     if arguments.turns and (arguments.passages or 1) > 1:
         raise ValueError("--turns reads one passage; leave out --passages")
+    if arguments.turns and arguments.free_tokens:
+        raise ValueError("--turns generates no tokens of its own; leave out --free-tokens")
     for _, budget, options in settings:
         check_early(budget or AMPLE, options)
     if arguments.plot:
@@ -138,6 +141,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings = arms.settings(arguments)
     _check(arguments, settings)
     arguments.scored = arguments.scored or (_SCORED_IN_TURN if arguments.turns else _SCORED)
+    if arguments.free_tokens is None:
+        arguments.free_tokens = _FREE
     if arguments.turns:
         arguments.passages = 1
     else:

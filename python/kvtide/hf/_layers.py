@@ -148,7 +148,7 @@ def cache_layers(config: Any, route: Route) -> list[Any]:
         raise UnservableError("it is made of several models, each with its own cache") from error
     for number, layer in enumerate(layers):
         window = getattr(layer, "sliding_window", None)
-        # Older releases of transformers give its recurrent blocks a layer for keys, and never fill it.
+        # Older releases of transformers give its recurrent blocks an idle layer for keys.
         if (
             config.model_type == "recurrent_gemma"
             and config.layers_block_type[number] == "recurrent"
