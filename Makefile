@@ -22,7 +22,10 @@ INSTALL_LIBRARIES := $(if $(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/bin/c
 TEST_PACKAGES := libgtest-dev libgmock-dev libboost-context-dev redis-server openssl tmux
 # Ubuntu 22.04's clang brings its own.
 CLANG_RUNTIME = $(if $(shell grep -s =jammy /etc/os-release),,libclang-rt-dev)
-CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_TESTS=ON
+# ON compiles many files as one, which suits a tree that nobody will edit.
+ONE_OFF ?= OFF
+CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_ONE_OFF=$(ONE_OFF) -DKVTIDE_TESTS=ON
+WHOLE = -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -DKVTIDE_BENCH=ON -DKVTIDE_PEERS=$(PEERS)
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 # Where the demo looks for torch's CPU build, if there is no GPU. Empty for nowhere.
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
@@ -46,6 +49,7 @@ build_demo = cmake -G Ninja -B build/demo --log-level=WARNING -DCMAKE_BUILD_TYPE
 INSTALL_DEMO = $(PIP) --no-compile --no-build-isolation -Cbuild-dir=build/demo -Ccmake.define.KVTIDE_C=OFF -e '.[hf]'
 # The manager's tests that run under ThreadSanitizer. It is slow, so test-long has the other policies.
 RACES := Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed*:Policies/ModelTest.*/qevict0
+CHECKS := quick-lint test-cpp test-python test-sanitize test-cuda test-arm test-llama test-races
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar c llama python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NVCC = $(shell command -v nvcc)
@@ -53,7 +57,7 @@ NEEDS_NVCC = $(if $(NVCC),,kernels/cuda/runtime_device.cc bench/device_bench.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda gpu-kit test-gpu test-python test-races test-package \
-  test-arm test-llama test-long test-families test-fresh test-vllm fuzz lint format bench bench-gpu \
+  test-arm test-llama test-long test-families test-fresh test-vllm fuzz lint quick-lint tidy format bench bench-gpu \
   bench-llama bench-quality install build build-sanitize build-races peer-sources chromium conda-llama \
   conda-valkey test-smoke wheel wheel-here clean demo-packages demo-core demo-replay
 .NOTPARALLEL:
@@ -93,10 +97,11 @@ demo-replay:
 	@$(call build_demo,ON)
 	@$(INSTALL_DEMO)
 
-# pip keeps only one core busy, so it runs beside the compiler. Each check then has the machine.
+# pip keeps only one core busy, so it runs beside the compiler. clang-tidy then takes whatever time
+# the tests leave idle.
 test: $(VENV)/.dev
 	printf '%s\n' 'build build-sanitize build-races' '$(DOWNLOADS)' | xargs -P 2 -L 1 $(MAKE)
-	$(MAKE) lint test-cpp test-sanitize test-cuda test-arm test-python test-llama test-races
+	printf '%s\n' 'nice -n 19 $(MAKE) tidy' '$(MAKE) $(CHECKS)' | xargs -P 2 -L 1 env
 
 test-cpp: build
 	$(CTEST) build/release -LE cuda -E Long
@@ -205,16 +210,20 @@ fuzz: $(VENV)/.dev
 	    -artifact_prefix=testdata/fuzz/$$reader/ build/fuzz/$$reader testdata/fuzz/$$reader; \
 	done
 
-# clang-tidy cannot read GCC's precompiled headers. Without them it also finds a missing #include.
-lint: build install peer-sources
+lint: build quick-lint tidy
+
+quick-lint: install $(VENV)/.dev
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --quiet .
-	mkdir -p build/tidy
-	sed 's/ -Winvalid-pch -include [^ ]*//' build/release/compile_commands.json \
-	  > build/tidy/compile_commands.json
-	{ echo $(BIN)/mypy; printf '$(BIN)/clang-tidy -p build/tidy --quiet %s\n' $(TIDY_FILES); } | \
-	  xargs -P $(JOBS) -L 1 env
+	$(BIN)/mypy
+
+# It reads each file alone and with no precompiled header, so it also finds a missing #include.
+# The headers that protoc writes are those of `make build`.
+tidy: $(VENV)/.dev peer-sources
+	cmake -G Ninja -B build/tidy --log-level=WARNING -DKVTIDE_TESTS=ON $(WHOLE)
+	@printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -L 1 \
+	  $(BIN)/clang-tidy -p build/tidy --quiet --extra-arg=-isystem$(abspath build/release/proto)
 
 format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(CXX_FILES)
@@ -258,8 +267,7 @@ install: $(VENV)/.programs
 
 # The same, with the tests and the benchmarks. It leaves `install` nothing to compile.
 build: $(VENV)/.dev
-	$(CONFIGURE) -B build/release -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
-	  -DKVTIDE_BENCH=ON -DKVTIDE_PEERS=$(PEERS)
+	$(CONFIGURE) -B build/release $(WHOLE)
 	cmake --build build/release -j $(JOBS)
 
 build-sanitize: $(VENV)/.dev

@@ -70,9 +70,10 @@ cmake_language(DEFER CALL precompile_all)
 
 # Every template is compiled, and instrumented, once for each file that uses it. So sanitized and
 # one-off builds take these targets a few files at a time.
-# The release build keeps one command a file, for clang-tidy.
 function(join_files)
-  foreach(target kvtide_cachemgr kvtide_io kvtide_contract kvtide_replay kvtide-server)
+  foreach(target kvtide_eviction kvtide_cachemgr kvtide_io kvtide_c kvtide_llama _core
+      kvtide_contract kvtide_replay kvtide-replay kvtide_sessions kvtide-server kvtide_test_rig
+      kvtide_tests kvtide_kernel_tests kvtide_replay_tests kvtide_cuda_tests)
     if(TARGET ${target})
       set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 20)
     endif()

@@ -38,6 +38,7 @@ def test_padded_beams_go_through_the_sidecar(serve):
     caches[0].sequences[0]._session.close()
 
 
+@pytest.mark.long
 def test_a_trained_model_goes_on_alike_after_a_kill_and_on_a_replica(serve, handbook, tmp_path):
     runner = Runner.load(TRAINED_MODEL)
     prompt = runner.encode(handbook.read_text())[:500]

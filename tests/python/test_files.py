@@ -117,10 +117,10 @@ def interrupt(process):
 @pytest.mark.parametrize(
     "line",
     [
-        ["generate", "-p", "Why?", "--chunk", 1, "-d"],
-        ["eval", "--passages", 1, "--plot", "plot.png"],
         ["record", "--chunk", 1, "-o", "trace"],
-        ["calibrate"],
+        pytest.param(["generate", "-p", "Why?", "--chunk", 1, "-d"], marks=pytest.mark.long),
+        pytest.param(["eval", "--passages", 1, "--plot", "plot.png"], marks=pytest.mark.long),
+        pytest.param(["calibrate"], marks=pytest.mark.long),
     ],
     ids=lambda line: line[0],
 )
