@@ -21,7 +21,7 @@ def comma_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")]
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, *, chunk: bool = True) -> None:
     parser.add_argument("model", help="a name on huggingface.co, or a folder")
     parser.add_argument(
         "--dtype",
@@ -29,9 +29,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         choices=DTYPES,
         help="the type to run the model in (default: float32, the fastest on most CPUs)",
     )
-    parser.add_argument(
-        "--chunk", type=at_least(1), default=128, help="prompt tokens a pass (default: 128)"
-    )
+    if chunk:
+        parser.add_argument(
+            "--chunk", type=at_least(1), default=128, help="prompt tokens a pass (default: 128)"
+        )
 
 
 def add_cache(parser: argparse.ArgumentParser) -> None:

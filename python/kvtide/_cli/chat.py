@@ -29,7 +29,7 @@ def _temperature(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a name on huggingface.co, or a folder")
+    shared.add_model(parser, chunk=False)
     parser.add_argument("-d", "--document", type=Path, help="a text file to talk about")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument(
@@ -45,12 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--temperature", type=_temperature, default=0.0, help="(default: 0, the likeliest token)"
-    )
-    parser.add_argument(
-        "--dtype",
-        default="float32",
-        choices=shared.DTYPES,
-        help="the type to run the model in (default: float32, the fastest on most CPUs)",
     )
     group = parser.add_argument_group("cache options")
     group.add_argument(
