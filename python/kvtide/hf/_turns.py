@@ -9,6 +9,8 @@ import torch
 from kvtide.hf._chunks import is_only_text
 from kvtide.hf._routed import RoutedCache
 
+_MERGING_TOKENS = 8  # The last so many of a text may be encoded otherwise once more text follows.
+
 
 @contextlib.contextmanager
 def transcribing(cache: RoutedCache, arguments: Mapping[str, Any]) -> Iterator[None]:
@@ -33,7 +35,8 @@ def begin_turn(
     """Raises if the prompt changes one that the cache has read.
 
     The model's own last answer may come back changed with no fault of the caller's: it may have
-    been decoded and encoded again, or be the best of several beams. So that is read again.
+    been decoded and encoded again, or be the best of several beams. So that is read again, and
+    so is the very end of a prefix.
     """
     cache._check_whole()
     transcript, mask = cache._transcript, inputs.get("attention_mask")
@@ -45,7 +48,7 @@ def begin_turn(
     held = cache.get_seq_length()
     if is_whole and (change := transcript.first_change(ids, mask, held)) is not None:
         is_answer = transcript.answer_start is not None and change >= transcript.answer_start
-        if not is_answer:
+        if not is_answer and held - change > _MERGING_TOKENS:
             raise ValueError(_edited(change, held))
         if not cache._go_back(change):
             if not transcript.is_only_text:
