@@ -67,6 +67,7 @@ def test_a_number_is_an_answer_as_it_was_spelled(tmp_path):
         ("q.csv", "Who?,Ann\n", [], "no column named question"),
         ("q.csv", "question,answer\n", [], "no questions"),
         ("q.csv", "question,answer\nWho, then?,Ann\n", [], "line 2: it has 3 cells"),
+        ("q.csv", 'question,answer\nWho?,"Ann\nWhere?,Here\n', [], "line 2: unexpected end"),
         ("q.csv", "question,answer\n,Ann\n", [], "line 2: its question is empty"),
         ("q.csv", "question\nWho?\n", ["--tokens", 99], "leave out --tokens"),
         ("q.csv", "question\nWho?\n", ["--facts", 2], "leave out --facts"),

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -64,13 +65,22 @@ def _column(cell: str) -> str:
     return cell.strip().casefold().removesuffix("s")
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _rows(
+    path: Path, text: str, delimiter: str, header_line: int | None = None
+) -> Iterator[tuple[int, list[str]]]:
+    """Those under the header, if its line is known. There a stray quote must not swallow rows."""
+    line = skipped = header_line or 0
+    lines = itertools.islice(io.StringIO(text), skipped, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=skipped > 0)
     try:
         for row in reader:
-            yield reader.line_num, [cell.strip() for cell in row]
+            line = skipped + reader.line_num
+            yield line, [cell.strip() for cell in row]
     except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+        raise ValueError(
+            f"{path}, line {line + 1}: {error}; a cell that begins with a quote must end with one, "
+            "and have each quote inside it doubled"
+        ) from None
 
 
 def _find_header(path: Path, text: str) -> tuple[int, list[str], str]:
@@ -89,9 +99,9 @@ def _find_header(path: Path, text: str) -> tuple[int, list[str], str]:
 def _from_table(path: Path, text: str) -> list[Question]:
     first, names, delimiter = _find_header(path, text)
     questions = []
-    for line, row in _rows(path, text, delimiter):
+    for line, row in _rows(path, text, delimiter, first):
         is_blank = not any(map(str.isalnum, "".join(row)))  # Or a rule, or a code fence.
-        if line <= first or is_blank or list(map(_column, row)) == names:
+        if is_blank or list(map(_column, row)) == names:
             continue
         if any(row[len(names) :]):
             raise ValueError(
