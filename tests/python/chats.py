@@ -6,14 +6,13 @@ import tokenizers
 import torch
 import transformers
 
-from helpers import tiny_model
+from helpers import JAMBA, tiny_model
 
 DOCUMENT = " ".join(f"Tide {i} is {i * i}." for i in range(22))
 _TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )
-_JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
 
 
 def chat_model(family="llama", **overrides):
@@ -25,7 +24,7 @@ def chat_model(family="llama", **overrides):
     core.add_special_tokens(names[:3])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE)
     if family == "jamba":
-        overrides |= _JAMBA | {"use_mamba_kernels": False}
+        overrides |= JAMBA
     model = tiny_model(family, vocab_size=len(vocabulary), **overrides)
     model.generation_config.suppress_tokens = list(range(len(names)))
     return model, tokenizer

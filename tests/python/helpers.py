@@ -26,6 +26,12 @@ _SHAPE = {
     "eos_token_id": None,
 }
 _SLIDING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+JAMBA = {
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "num_experts": 1,
+    "use_mamba_kernels": False,
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {},

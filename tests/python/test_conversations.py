@@ -73,6 +73,11 @@ def test_generate_parks_and_resumes_by_name(command, serve, folder, tmp_path):
     assert double["stats"]["budget_bytes"] == pytest.approx(
         2 * first["stats"]["budget_bytes"], 1e-3
     )
+    command(*line, "--budget", "100%", "--hot-dtype", "f32", "--park", "short")
+    longer = [*line, "--resume", "short", "-p", "Why? " * 200]
+    stats = json.loads(command(*longer, "--budget", "lossless")[1])["stats"]
+    assert stats["lossless_tokens"] >= stats["tokens_seen"] > 400
+    assert command(*line, "--resume", "short", "--budget", "10%")[0] == 0
     for flags in (["--policy", "recent"], ["--recent-tokens", 8], ["--no-probe"]):
         status, _, errors = command(*line, "--resume", "talk", *flags)
         assert (status, f"{flags[0]} is not as it was" in errors) == (2, True)

@@ -5,6 +5,7 @@ import torch
 
 from helpers import (
     FAMILIES,
+    JAMBA,
     ample,
     assert_near,
     forward,
@@ -14,7 +15,9 @@ from helpers import (
     tiny_qwen_vl,
     tokens,
 )
+from kvtide._eval.quiz import Item, follow
 from kvtide.hf import TideCache
+from kvtide.hf._runner import Runner
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
@@ -178,3 +181,30 @@ def test_new_tokens_alone_are_not_taken_for_an_edit(model):
     forward(model, cache, ids[:, :20])
     output = generate(model, cache, ids[:, 20:], 3, attention_mask=torch.ones_like(ids))
     assert output[:, -3:].equal(generate(model, None, ids, 3)[:, -3:])
+
+
+def test_a_prefix_whose_last_token_merges_with_the_question_is_read_again_from_there(model):
+    cache, ids = ample(model), tokens(30)
+    forward(model, cache, ids[:, :20])
+    ids[0, 19] += 1
+    assert generate(model, cache, ids, 4).equal(generate(model, None, ids, 4))
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("jamba", JAMBA),
+        ("phi3", {"original_max_position_embeddings": 40, "rope_parameters": LONG_ROPE}),
+    ],
+    ids=["jamba", "phi3"],
+)
+def test_the_commands_read_in_chunks_only_where_that_changes_no_logit(family, overrides):
+    model, ids = tiny_model(family, **overrides), tokens(70)
+    runner, cache, text = Runner(model, None), ample(model), ids[0].tolist()
+    expected = forward(model, None, ids)[0, -6:]
+    runner.read(cache, text[:60], 16, lambda _: None)
+    (asked,) = follow(
+        runner, cache, [Item(text[60:65], [*text[65:], 0])], lambda _: None, decode=False
+    )
+    torch.testing.assert_close(asked, expected.log_softmax(-1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(runner.logits(cache, text[60:], 4, 6), expected, atol=1e-4, rtol=0)

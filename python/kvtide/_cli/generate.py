@@ -72,17 +72,13 @@ def _print_memory(stats: Stats, kernels: str) -> None:
         )
 
 
-def _new_cache(
-    runner: "Runner", budget: str, tokens: int, arguments: argparse.Namespace, **options: Any
-) -> "TideCache":
+def _new_cache(runner: "Runner", budget: str, tokens: int, **options: Any) -> "TideCache":
     """A share is of `tokens`, or of more if that would not hold the recent ones."""
     from kvtide.hf import TideCache
 
     def sized(most: int) -> TideCache:
-        return TideCache(runner.model, budget, probe=arguments.probe, max_tokens=most, **options)
+        return TideCache(runner.model, budget, max_tokens=most, **options)
 
-    if arguments.budget is None or arguments.resume is not None:
-        return sized(max(tokens, _LEAST_DEFAULT_TOKENS))
     try:
         return sized(tokens)
     except ValueError:
@@ -95,6 +91,14 @@ def _new_cache(
         stacklevel=1,
     )
     return cache
+
+
+def _resize(runner: "Runner", cache: "TideCache", budget: str, tokens: int) -> None:
+    """The cache's own shares, and its lossless, are of the length that it began with."""
+    options = parking.sizing(cache)
+    tokens = max(tokens, options.pop("max_tokens", 0))
+    alike = _new_cache(runner, budget, tokens, probe=False, **options)
+    cache.set_budget(alike.stats().budget_bytes)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -118,14 +122,23 @@ def run(arguments: argparse.Namespace) -> None:
     before, after = runner.chat_frame()
     message = runner.encode(document + arguments.prompt) + after
     length = len(before + message) + arguments.max_new_tokens
-    cache = _new_cache(runner, budget, length, arguments, server=client, **options)
-    if arguments.resume is not None:
-        before = runner.next_turn(parking.resume(cache, arguments, length - len(before)))
+    is_new = arguments.resume is None
+    if arguments.budget is None or not is_new:
+        length = max(length, _LEAST_DEFAULT_TOKENS)
+    cache = _new_cache(
+        runner, budget, length, server=client, probe=arguments.probe and is_new, **options
+    )
+    if not is_new:
+        before = runner.next_turn(parking.resume(cache, arguments))
+        if arguments.budget is not None:
+            _resize(runner, cache, budget, len(before + message) + arguments.max_new_tokens)
     tokens = before + message
     runner.check_length(
         len(tokens) + arguments.max_new_tokens, "shorten the document or lower --max-new-tokens"
     )
-    unread = tokens[cache.get_seq_length() : -1]
+    held = cache.get_seq_length()
+    # Only `generate` knows to start again.
+    unread = [] if held and runner.outgrows_short_rope(held, len(tokens)) else tokens[held:-1]
     with progress("reading", len(unread)) as advance:
         runner.read(cache, unread, arguments.chunk, advance)
     streamer = None if arguments.json else runner.streamer()

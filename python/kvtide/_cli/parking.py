@@ -69,7 +69,14 @@ def _options_of(cache: Any) -> Any:
     return cache.sequences[0]._options
 
 
-def resume(cache: "TideCache", arguments: argparse.Namespace, more_tokens: int) -> list[int]:
+def sizing(cache: "TideCache") -> dict[str, Any]:
+    """The options of a resumed conversation that decide what a budget comes to in bytes."""
+    parked = _options_of(cache)
+    names = ("max_tokens", "policy", "hot_dtype", "sink_tokens", "recent_tokens", "kv_types")
+    return {field.name: value for field, value in parked.ListFields() if field.name in names}
+
+
+def resume(cache: "TideCache", arguments: argparse.Namespace) -> list[int]:
     """Has a new cache, made from the flags, become the conversation. Gives that one's tokens."""
     asked = _options_of(cache)
     tokens, flags = _read_note(cache.resume(arguments.resume), cache.get_seq_length())
@@ -86,10 +93,4 @@ def resume(cache: "TideCache", arguments: argparse.Namespace, more_tokens: int) 
         )
     if flags:
         arguments.profile, arguments.probe = flags.get("profile"), not flags.get("no_probe")
-    if (budget := arguments.budget) is not None:
-        share, is_share, _ = budget.partition("%")
-        if is_share:  # The cache's shares are of the length that it began with.
-            growth = max(1, (len(tokens) + more_tokens) / parked.max_tokens)
-            budget = f"{float(share) * growth:.4f}%"
-        cache.set_budget(budget)
     return tokens

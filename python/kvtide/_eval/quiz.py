@@ -13,6 +13,7 @@ from kvtide._eval.answers import encode_question, greedy_reply
 from kvtide._eval.questions import Question
 from kvtide._eval.tally import divergence
 from kvtide.hf import TideCache
+from kvtide.hf._chunks import takes_chunks
 from kvtide.hf._hooks import cache_keyword
 from kvtide.hf._runner import Runner
 
@@ -83,6 +84,8 @@ def _follow_batch(
     ids = torch.tensor(rows, device=runner.model.device)
     first = min(len(item.prompt) for item in items) - 1
     ends = range(first + 1, width + 1) if decode else [width]
+    if not takes_chunks(runner.text_config):
+        ends = range(1, width + 1)
     fork, going = cache.fork(), list(range(len(items)))
     arguments = {cache_keyword(runner.model): fork, "use_cache": True}
     parts: list[list[torch.Tensor]] = [[] for _ in items]
@@ -92,9 +95,12 @@ def _follow_batch(
             fork.batch_select_indices(torch.tensor(unfinished))
             going = [going[at] for at in unfinished]
         keep = end - max(start, first)
-        output = runner.model(input_ids=ids[going, start:end], logits_to_keep=keep, **arguments)
-        for row, logits in zip(going, output.logits[:, -keep:], strict=True):
-            parts[row].append(logits)
+        output = runner.model(
+            input_ids=ids[going, start:end], logits_to_keep=max(1, keep), **arguments
+        )
+        if keep > 0:
+            for row, logits in zip(going, output.logits[:, -keep:], strict=True):
+                parts[row].append(logits)
     return [
         torch.cat(own)[len(item.prompt) - 1 - first : len(item) - 1 - first].float().log_softmax(-1)
         for own, item in zip(parts, items, strict=True)

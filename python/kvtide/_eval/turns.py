@@ -74,7 +74,7 @@ def _timed(runner: Runner, cache: Any, token: int) -> tuple[torch.Tensor, float]
 def _reply(
     runner: Runner, stock: Any, arms: Sequence[Arm], tokens: Sequence[int]
 ) -> NDArray[np.float64]:
-    reference = runner.step(stock, tokens, keep=len(tokens)).cpu().log_softmax(-1)
+    reference = runner.logits(stock, tokens, len(tokens), len(tokens)).cpu().log_softmax(-1)
     steps = np.zeros((len(tokens), 2, len(arms)))
     for i, token in enumerate(tokens):
         for side in (i % 2, 1 - i % 2):  # Neither always goes first.

@@ -28,9 +28,9 @@ def default_tokens(device: torch.device) -> int:
     return _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS
 
 
-def takes_chunks(cache: RoutedCache) -> bool:
+def takes_chunks(config: Any) -> bool:
     """Whether the model can go on with several tokens at once."""
-    return cache._served.text_config.model_type not in _FORGETFUL
+    return config.model_type not in _FORGETFUL
 
 
 def is_only_text(inputs: Mapping[str, Any]) -> bool:
@@ -86,7 +86,7 @@ def _can_cut(cache: RoutedCache, inputs: Mapping[str, Any], new: int) -> bool:
     return (
         isinstance(keep, int)
         and keep > 0
-        and takes_chunks(cache)
+        and takes_chunks(cache._served.text_config)
         and cache._served.model.config.model_type not in _READ_WHOLE
         and not any(inputs.get(x) or any(getattr(c, x, None) for c in configs) for x in _OUTPUTS)
         and (mask is None or getattr(mask, "shape", ())[1:] == (cache.get_seq_length() + new,))

@@ -1,7 +1,8 @@
 """Brings a cache to any sequence of tokens, by going back and reading as little as it can."""
 
 import copy
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,13 @@ from kvtide.hf._chunks import short_rope_tokens, takes_chunks
 Progress = Callable[[int, int], None]
 _STRIDE = 512  # Tokens between reports of progress. An interrupt loses no more than these.
 _NEAR = 256  # Reading so many again is worth it, for a checkpoint that has lost nothing since.
+_SINGLE = ("num_beams", "num_return_sequences")
+_TOKENIZERS = {"tokenizer", "assistant_tokenizer"}  # Keywords that no signature shows.
+_OWN = (
+    {"max_length": "give max_new_tokens", "streamer": "give on_text"}
+    | dict.fromkeys(["inputs", "input_ids", "inputs_embeds", "attention_mask"], "give messages")
+    | dict.fromkeys(["cache", "past_key_values"], "it has its own")
+)
 
 
 def _seen(cache: TideCache) -> list[int]:
@@ -73,7 +81,7 @@ class Reader:
             if held == len(tokens):
                 return
             stop = min(length for length in (*checkpoints.values(), len(tokens)) if length > held)
-            if not takes_chunks(self.cache):
+            if not takes_chunks(self.cache._served.text_config):
                 end = held + 1 if held else stop
             elif short is not None and held <= short < stop:
                 end = short + 1
@@ -85,10 +93,24 @@ class Reader:
             if progress is not None:
                 progress(held - first, len(tokens) - first)
 
+    def check(self, options: Mapping[str, Any]) -> None:
+        """Refuses, before any text is read, the keywords that `generate` could not honour."""
+        for name in _SINGLE:
+            if options.get(name) not in (None, 1):
+                raise ValueError(
+                    f"{name} is {options[name]}, but a conversation has one answer; use fork"
+                )
+        if own := [name for name in _OWN if name in options]:
+            raise TypeError(f"a conversation takes no {own[0]}; {_OWN[own[0]]}")
+        model = self.cache._served.model
+        known = {*vars(model.generation_config), *inspect.signature(model.generate).parameters}
+        if unknown := options.keys() - known - self.cache._batch.layout.keywords - _TOKENIZERS:
+            raise TypeError(f"{min(unknown)} is no keyword of generate; see GenerationConfig")
+
     def generate(self, tokens: Sequence[int], **options: Any) -> None:
         model = self.cache._served.model
         ids = torch.tensor([tokens], device=model.device)
-        single = {"num_beams": 1, "num_return_sequences": 1}
+        single = dict.fromkeys(_SINGLE, 1)
         if model.generation_config.pad_token_id is None:
             single["pad_token_id"] = 0  # One row is never padded, but transformers warns.
         mask = torch.ones_like(ids)

@@ -1,6 +1,7 @@
 """A model and its tokenizer, as the commands use them."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from kvtide.hf._chunks import short_rope_tokens, takes_chunks
 from kvtide.hf._hooks import cache_keyword
 
 
@@ -39,9 +41,12 @@ class Runner:
         return cls(model.to(device).eval(), tokenizer)
 
     @property
+    def text_config(self) -> Any:
+        return self.model.config.get_text_config(decoder=True)
+
+    @property
     def context_tokens(self) -> int | None:
-        config = self.model.config.get_text_config(decoder=True)
-        return getattr(config, "max_position_embeddings", None)
+        return getattr(self.text_config, "max_position_embeddings", None)
 
     def check_length(self, tokens: int, remedy: str) -> None:
         if self.context_tokens is not None and tokens > self.context_tokens:
@@ -111,20 +116,32 @@ class Runner:
     def logits(self, cache: Any, tokens: Sequence[int], step: int, keep: int) -> torch.Tensor:
         """As `step`, in passes of that many tokens."""
         parts = []
-        for start in range(0, len(tokens), step):
-            part = tokens[start : start + step]
-            wanted = start + len(part) - (len(tokens) - keep)
-            parts.append(self.step(cache, part, min(max(1, wanted), len(part))))
+        for start, end in self._passes(cache, len(tokens), step):
+            wanted = end - (len(tokens) - keep)
+            parts.append(self.step(cache, tokens[start:end], min(max(1, wanted), end - start)))
         return torch.cat(parts)[-keep:]
 
     def read(
         self, cache: Any, tokens: Sequence[int], chunk: int, advance: Callable[[int], None]
     ) -> None:
         """Feeds tokens in chunks, and tells `advance` the size of each."""
-        for start in range(0, len(tokens), chunk):
-            part = tokens[start : start + chunk]
-            self.step(cache, part)
-            advance(len(part))
+        for start, end in self._passes(cache, len(tokens), chunk):
+            self.step(cache, tokens[start:end])
+            advance(end - start)
+
+    def outgrows_short_rope(self, held: int, tokens: int) -> bool:
+        """Whether the keys of `held` tokens are of no use to a text of `tokens`."""
+        short = short_rope_tokens(self.text_config)
+        return short is not None and held <= short < tokens
+
+    def _passes(self, cache: Any, count: int, size: int) -> list[tuple[int, int]]:
+        """Of that size, but for the models that would then give other logits than in one pass."""
+        held, first = cache.get_seq_length(), size
+        if not takes_chunks(self.text_config):
+            first, size = 1 if held else count, 1
+        elif not held and self.outgrows_short_rope(0, count):
+            first = max(size, (short_rope_tokens(self.text_config) or 0) + 1)
+        return list(itertools.pairwise([0, *range(first, count, size), count])) if count else []
 
     def answer(
         self, cache: Any, tokens: Sequence[int], max_new_tokens: int, streamer: Any = None
