@@ -1,6 +1,7 @@
 """What a saved conversation keeps in its snapshot's note; docs/chat.md gives the format."""
 
 import dataclasses
+import datetime
 import json
 from typing import Any
 
@@ -26,10 +27,12 @@ class SavedChat:
     document: str | None
     template: dict[str, Any]
     bytes_per_token: float | None
+    began: datetime.datetime | None
 
     def to_bytes(self) -> bytes:
+        fields = vars(self) | {"began": self.began and self.began.isoformat()}
         try:
-            return json.dumps({"format": _FORMAT, "version": _VERSION} | vars(self)).encode()
+            return json.dumps({"format": _FORMAT, "version": _VERSION} | fields).encode()
         except TypeError as error:
             raise ValueError(f"the messages and template must be JSON to save: {error}") from None
 
@@ -51,8 +54,10 @@ class SavedChat:
                 f"{_VERSION}; use a newer kvtide"
             )
         try:
+            began = fields.get("began")
+            fields["began"] = began and datetime.datetime.fromisoformat(began)
             saved = cls(*(fields[field.name] for field in dataclasses.fields(cls)))
             check_messages(saved.messages)
-        except (LookupError, TypeError) as error:
+        except (LookupError, TypeError, ValueError) as error:
             raise SnapshotError("the saved conversation is damaged") from error
         return saved

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -10,6 +11,7 @@ import kvtide
 from chats import DOCUMENT, chat_model, stock_answer, user
 from helpers import TESTDATA, ample
 from kvtide.hf import Conversation
+from kvtide.hf._streamer import Streamer
 from kvtide.hf._template import Template
 
 SHORT = {"max_new_tokens": 5}
@@ -177,3 +179,47 @@ def test_the_frozen_sample_of_version_1_goes_on():
     chat.ask("When?", **SHORT)
     assert sum(read) < 35
     check(chat, model, tokenizer, document="Tides turn.")
+
+
+@pytest.mark.parametrize(
+    "keyword", [{"num_return_sequences": 2}, {"temprature": 1}, {"max_length": 30}], ids=str
+)
+def test_a_keyword_that_cannot_be_honoured_is_refused_before_anything_is_read(keyword):
+    chat = Conversation(*chat_model(), probe=False)
+    with pytest.raises((ValueError, TypeError), match=next(iter(keyword))):
+        chat.ask(DOCUMENT, do_sample=True, **keyword)
+    assert (chat.messages, chat.cache.get_seq_length()) == ([], 0)
+
+
+def test_a_backing_limit_cannot_be_a_share_of_a_growing_conversation():
+    with pytest.raises(ValueError, match="backing_limit is a share"):
+        Conversation(*chat_model(), backing="memory", backing_limit="100%")
+
+
+def test_an_undone_turn_leaves_no_trace_in_a_saved_conversation(tmp_path):
+    model, tokenizer = chat_model()
+    chat = Conversation(model, tokenizer, "48KiB", document=DOCUMENT, probe=False)
+    before = chat.cache.stats()
+    chat.ask(DOCUMENT, **SHORT)
+    chat.undo()
+    chat.save(tmp_path / "chat")
+    after = Conversation.load(model, tokenizer, tmp_path / "chat").cache.stats()
+    assert (after.tokens_seen, after.cold_windows) == (before.tokens_seen, before.cold_windows)
+
+
+def test_a_template_that_tells_the_time_does_not_have_the_document_read_again(tmp_path):
+    model, tokenizer = chat_model()
+    tokenizer.chat_template = "{{ strftime_now('%f') }}" + tokenizer.chat_template
+    Conversation(model, tokenizer, document=DOCUMENT, **EXACT).save(tmp_path / "chat")
+    chat, read = Conversation.load(model, tokenizer, tmp_path / "chat"), count_read(model)
+    chat.ask("Who?", **SHORT)
+    assert sum(read) < 40
+
+
+def test_a_character_of_several_byte_tokens_is_streamed_once():
+    decoder, pieces = tokenizers.decoders.ByteFallback(), []
+    streamer = Streamer(lambda ids: decoder.decode([f"<0x{i:02X}>" for i in ids]), pieces.append)
+    for byte in b"?" + "\n🌊🌊".encode():
+        streamer.put(torch.tensor([byte]))
+    streamer.end()
+    assert pieces == ["\n", "🌊", "🌊"]

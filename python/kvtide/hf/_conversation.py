@@ -70,6 +70,11 @@ class Conversation:
         self._template = Template(tokenizer, template or {})
         grows = str(budget).strip().endswith("%") and options.get("max_tokens") is None
         if grows:
+            if "%" in str(options.get("backing_limit")):
+                raise ValueError(
+                    "backing_limit is a share, but the conversation has no fixed length; give a "
+                    "size, or max_tokens, or leave it to grow with the budget"
+                )
             options["max_tokens"] = _LEAST_TOKENS
         self._reader = Reader(TideCache(model, budget, probe=probe, **options))
         self._bytes_per_token = self.cache.stats().budget_bytes / _LEAST_TOKENS if grows else None
@@ -94,6 +99,7 @@ class Conversation:
             raise ValueError(
                 "there is nothing to answer; end the messages with a user's or a tool's"
             )
+        self._reader.check(generation)
         whole = self._whole(messages)
         tokens = self._template.encode(whole)
         wanted = generation.pop("max_new_tokens", None)
@@ -140,8 +146,14 @@ class Conversation:
         """Writes the messages and the cache to one file, whole or not at all."""
         check_messages(self.messages)
         opening = (self._system, self._document, self._template.options)
-        note = SavedChat(self.messages, *opening, self._bytes_per_token).to_bytes()
-        self._reader.fork().cache.save(path, note=note)
+        note = SavedChat(
+            self.messages, *opening, self._bytes_per_token, self._template.began
+        ).to_bytes()
+        # What was undone is left behind now, while there are checkpoints to go back to.
+        is_answered = not self.messages or self.messages[-1]["role"] in ("assistant", "system")
+        reader, next_turn = self._reader.fork(), self.messages + [_question("?")] * is_answered
+        reader.go_back(self._template.encode(self._whole(next_turn)))
+        reader.cache.save(path, note=note)
 
     @classmethod
     def load(
@@ -165,7 +177,7 @@ class Conversation:
         chat = cls(model, tokenizer, AMPLE, progress=progress, probe=False, **options)
         saved = SavedChat.from_bytes(chat.cache.load(path))
         chat.messages, chat._system, chat._document = saved.messages, saved.system, saved.document
-        chat._template = Template(tokenizer, saved.template)
+        chat._template = Template(tokenizer, saved.template, saved.began)
         chat._bytes_per_token = saved.bytes_per_token
         return chat
 

@@ -20,8 +20,9 @@ class Streamer:
             self._tokens = []
             return
         self._tokens += tokens.flatten().tolist()
-        # A character may take several tokens.
-        self._advance(self._decode(self._tokens).rstrip("\N{REPLACEMENT CHARACTER}"))
+        # A character may take several tokens. Until it is whole, it may spoil those before it too.
+        if not (text := self._decode(self._tokens)).endswith("\N{REPLACEMENT CHARACTER}"):
+            self._advance(text)
 
     def end(self) -> None:
         self._advance(self._decode(self._tokens or []))

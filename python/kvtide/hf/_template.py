@@ -1,5 +1,6 @@
 """Turns messages into token ids, by a tokenizer's chat template."""
 
+import datetime
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,8 @@ from typing import Any
 import jinja2
 
 from kvtide._saved_chat import Message
+
+_NOW = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 def _in_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -21,15 +24,23 @@ def _in_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 class Template:
-    """Gives what `apply_chat_template` does, but text that spells a special token stays text."""
+    """Gives what `apply_chat_template` does, but text that spells a special token stays text.
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
+    A template that writes today's date gets that of `began`, so that the opening never changes.
+    """
+
+    def __init__(
+        self, tokenizer: Any, options: Mapping[str, Any], began: datetime.datetime | None = None
+    ) -> None:
         if not getattr(tokenizer, "chat_template", None):
             raise ValueError(
                 "the tokenizer has no chat template; use a model that was trained to chat, whose "
                 "name often ends in Instruct"
             )
         self.tokenizer, self.options = tokenizer, dict(options)
+        self.began = began or datetime.datetime.now()
+        source = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        self._source = _NOW.sub(lambda call: repr(self.began.strftime(call[2])), source)
         added = (token for token in tokenizer.added_tokens_decoder.values() if token.special)
         specials = sorted({*map(str, added), *tokenizer.all_special_tokens}, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, specials)) or '(?!)'})")
@@ -42,7 +53,7 @@ class Template:
                 _in_strings(messages, self._hide),
                 tokenize=False,
                 add_generation_prompt=True,
-                **_in_strings(self.options, self._hide),
+                **_in_strings(self.options, self._hide) | {"chat_template": self._source},
             )
         except jinja2.TemplateError as error:
             raise ValueError(f"the model's chat template refuses these messages: {error}") from None
