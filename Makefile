@@ -25,14 +25,13 @@ CLANG_RUNTIME = $(if $(shell grep -s =jammy /etc/os-release),,libclang-rt-dev)
 # ON compiles many files as one, which suits a tree that nobody will edit.
 ONE_OFF ?= OFF
 CONFIGURE := cmake -G Ninja -DKVTIDE_FAST_BUILD=ON -DKVTIDE_ONE_OFF=$(ONE_OFF) -DKVTIDE_TESTS=ON
-WHOLE = -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -DKVTIDE_BENCH=ON -DKVTIDE_PEERS=$(PEERS)
 CTEST := ctest --output-on-failure -j $(JOBS) --test-dir
 # Where the demo looks for torch's CPU build, if there is no GPU. Empty for nowhere.
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 TORCH = '$(shell grep -o 'torch>=[0-9.]*' pyproject.toml)'
 SYSTEM ?= debian-12
 SYSTEMS ?= build/systems
-TARGETS ?= demo test
+TARGETS ?= ONE_OFF=ON demo test
 WHEEL_SYSTEM := ubuntu-22.04
 WHEEL_PYTHONS ?= 3.10 3.11 3.12 3.13 3.14
 FUZZ_SECONDS ?= 120
@@ -47,14 +46,17 @@ build_demo = cmake -G Ninja -B build/demo --log-level=WARNING -DCMAKE_BUILD_TYPE
   -DKVTIDE_CUDA=OFF -DKVTIDE_C=OFF -DKVTIDE_SERVER=OFF -DKVTIDE_REPLAY=$(1) && \
   cmake --build build/demo -j $(JOBS)
 INSTALL_DEMO = $(PIP) --no-compile --no-build-isolation -Cbuild-dir=build/demo -Ccmake.define.KVTIDE_C=OFF -e '.[hf]'
-# The manager's tests that run under ThreadSanitizer. It is slow, so test-long has the other policies.
-RACES := Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed*:Policies/ModelTest.*/qevict0
+# What runs under ThreadSanitizer. It is slow, so test-long has the rest.
+RACES ?= Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed0
+SERVER_RACES ?= tests/python/test_sidecar.py tests/python/test_sidecar_deadlines.py tests/python/test_sidecar_leases.py
 CHECKS := quick-lint test-cpp test-python test-sanitize test-cuda test-arm test-llama test-races
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar c llama python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NVCC = $(shell command -v nvcc)
 NEEDS_NVCC = $(if $(NVCC),,kernels/cuda/runtime_device.cc bench/device_bench.cc)
 TIDY_FILES = $(filter-out $(NEEDS_NVCC),$(filter %.cc,$(CXX_FILES)))
+JOINED = $(shell sed -n 's/.*"file": "\(.*unity_.*\)".*/\1/p' build/release/compile_commands.json)
+IN_JOINED = $(if $(JOINED),$(shell sed -n 's|.include "$(CURDIR)/\(.*\)"|\1|p' $(JOINED)))
 
 .PHONY: demo test test-cpp test-sanitize test-cuda gpu-kit test-gpu test-python test-races test-package \
   test-arm test-llama test-long test-families test-fresh test-vllm fuzz lint quick-lint tidy format bench bench-gpu \
@@ -116,8 +118,8 @@ ifneq ($(NVCC),)
 	nvcc -I. -I$(VENV)/cuda/cutlass_library/source/include tests/cuda/cute_layouts.cu -o build/cute_layouts
 	build/cute_layouts
 endif
-	$(CTEST) build/release -L cuda -E 'EmulatedKernels|Emulator|Long'
-	$(CTEST) build/sanitize -R 'EmulatedKernels|Emulator'
+	$(CTEST) build/release -L cuda -E 'EmulatedKernels_random|Emulator|Long'
+	$(CTEST) build/sanitize -R 'EmulatedKernels_random|Emulator'
 
 # The Arm kernels are linted here, as only this build compiles them.
 test-arm: $(VENV)/.dev
@@ -133,7 +135,7 @@ test-llama: install $(VENV)/.dev conda-llama
 # What is slow and seldom fails: run it after a change to the manager or to the commands.
 test-long: build build-races install conda-valkey
 	$(CTEST) build/release -R Long
-	TSAN_OPTIONS=halt_on_error=1 build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='Policies/ModelTest.*'
+	$(MAKE) test-races RACES='Policies/ModelTest.*' SERVER_RACES='tests/python/test_sidecar*.py'
 	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) -m long
 	$(call peer,llama.cpp,$(LLAMA_PROGRAMS))
 	KVTIDE_TEST_PEERS=$(PEERS) $(PARALLEL_PYTEST) tests/llama -m long
@@ -162,7 +164,7 @@ test-races: build-races install conda-valkey
 	  build/races/tests/kvtide_tests --gtest_brief=1 --gtest_filter='$(RACES)'
 	KVTIDE_TEST_PEERS=$(PEERS) KVTIDE_TEST_SERVER=$(abspath build/races/sidecar/kvtide-server) \
 	  TSAN_OPTIONS='halt_on_error=1 ignore_interceptors_accesses=1' \
-	  $(PARALLEL_PYTEST) tests/python/test_sidecar*.py -m 'not long'
+	  $(PARALLEL_PYTEST) $(SERVER_RACES) -m 'not long'
 
 test-package: $(VENV)/.dev
 	@scripts/install-system git ccache
@@ -218,12 +220,14 @@ quick-lint: install $(VENV)/.dev
 	$(BIN)/ruff check --quiet .
 	$(BIN)/mypy
 
-# It reads each file alone and with no precompiled header, so it also finds a missing #include.
-# The headers that protoc writes are those of `make build`.
+# clang-tidy cannot read GCC's precompiled headers. It reads the files as `make build` has, so
+# where that has not joined them, it also finds a missing #include.
 tidy: $(VENV)/.dev peer-sources
-	cmake -G Ninja -B build/tidy --log-level=WARNING -DKVTIDE_TESTS=ON $(WHOLE)
-	@printf '%s\n' $(TIDY_FILES) | xargs -P $(JOBS) -L 1 \
-	  $(BIN)/clang-tidy -p build/tidy --quiet --extra-arg=-isystem$(abspath build/release/proto)
+	mkdir -p build/tidy
+	sed 's/ -Winvalid-pch -include [^ ]*//' build/release/compile_commands.json \
+	  > build/tidy/compile_commands.json
+	@printf '%s\n' $(JOINED) $(filter-out $(IN_JOINED),$(TIDY_FILES)) | \
+	  xargs -P $(JOBS) -L 1 $(BIN)/clang-tidy -p build/tidy --quiet
 
 format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(CXX_FILES)
@@ -267,7 +271,8 @@ install: $(VENV)/.programs
 
 # The same, with the tests and the benchmarks. It leaves `install` nothing to compile.
 build: $(VENV)/.dev
-	$(CONFIGURE) -B build/release $(WHOLE)
+	$(CONFIGURE) -B build/release -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+	  -DKVTIDE_BENCH=ON -DKVTIDE_PEERS=$(PEERS)
 	cmake --build build/release -j $(JOBS)
 
 build-sanitize: $(VENV)/.dev

@@ -66,12 +66,11 @@ function(precompile_all)
     HEADERS ${common} <gmock/gmock.h> <gtest/gtest.h> <random>)
   precompile(TARGETS kvtide_test_rig HEADERS ${common})
 endfunction()
-cmake_language(DEFER CALL precompile_all)
 
 # Every template is compiled, and instrumented, once for each file that uses it. So sanitized and
-# one-off builds take these targets a few files at a time.
+# one-off builds take these targets a few files at a time, which leaves a precompiled header no use.
 function(join_files)
-  foreach(target kvtide_eviction kvtide_cachemgr kvtide_io kvtide_c kvtide_llama _core
+  foreach(target kvtide_kernels kvtide_eviction kvtide_cachemgr kvtide_io kvtide_c kvtide_llama _core
       kvtide_contract kvtide_replay kvtide-replay kvtide_sessions kvtide-server kvtide_test_rig
       kvtide_tests kvtide_kernel_tests kvtide_replay_tests kvtide_cuda_tests)
     if(TARGET ${target})
@@ -81,4 +80,6 @@ function(join_files)
 endfunction()
 if(KVTIDE_ONE_OFF OR KVTIDE_SANITIZE OR CMAKE_CXX_FLAGS MATCHES -fsanitize)
   cmake_language(DEFER CALL join_files)
+else()
+  cmake_language(DEFER CALL precompile_all)
 endif()

@@ -28,6 +28,8 @@ function(add_instruction_set name)
 endfunction()
 
 set(base simd/attend_chunk.cc simd/attend_token.cc simd/isas.cc simd/rows.cc)
+# These switch instruction sets, or draw a warning from GCC when they are included.
+set_source_files_properties(${base} cpu/thread_pool.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(kvtide_kernels PRIVATE ${base})
   add_instruction_set(avx512 simd/attend_chunk.cc simd/attend_token.cc)

@@ -7,7 +7,7 @@ namespace kvtide::kernels {
 namespace {
 
 template <const auto& kLevels>
-constexpr Codec kCodec = {
+constexpr Codec kTurboCodec = {
     .basis = Basis::kRotated,
     .bytes = [](Format,
                 const PageShape& shape) { return LevelBytes(kLevels, shape); },
@@ -22,7 +22,7 @@ constexpr Codec kCodec = {
 
 }  // namespace
 
-extern const Codec kTurbo3Codec = kCodec<kThreeBitLevels>;
-extern const Codec kTurbo4Codec = kCodec<kFourBitLevels>;
+extern const Codec kTurbo3Codec = kTurboCodec<kThreeBitLevels>;
+extern const Codec kTurbo4Codec = kTurboCodec<kFourBitLevels>;
 
 }  // namespace kvtide::kernels

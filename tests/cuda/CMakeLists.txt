@@ -9,7 +9,7 @@ add_library(kvtide_cuda_comparisons STATIC comparisons.cc)
 target_link_libraries(kvtide_cuda_comparisons PUBLIC kvtide_test_rig)
 add_executable(kvtide_cuda_check check_main.cc)
 target_link_libraries(kvtide_cuda_check PRIVATE kvtide_cuda_comparisons)
-if(NOT KVTIDE_TESTS OR CMAKE_CROSSCOMPILING)
+if(NOT KVTIDE_TESTS OR CMAKE_CROSSCOMPILING OR CMAKE_CXX_FLAGS MATCHES -fsanitize=thread)
   return()
 endif()
 

@@ -21,9 +21,9 @@ from manual import PAGES, ROOT, commands, examples
 # tests/package, tests/llama and tests/vllm run these, and test_surface.py reads the last.
 ELSEWHERE = {"install.md", "c.md", "cpp.md", "extending.md", "llama.md", "vllm.md", "surface.md"}
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-# The commands of those four have tests of their own, and each takes seconds to load torch.
+# The commands of those pages have tests of their own, and each takes seconds to load torch.
 MARKS = {"gpu.md": NEEDS_GPU} | dict.fromkeys(
-    ["results.md", "commands.md", "calibration.md", "budget.md"], pytest.mark.long
+    ["results.md", "commands.md", "calibration.md", "budget.md", "replay.md"], pytest.mark.long
 )
 
 

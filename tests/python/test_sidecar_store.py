@@ -156,6 +156,7 @@ def test_a_frozen_store_opens_whole(serve, tmp_path, kind, version):
             assert client.snapshots() == []
 
 
+@pytest.mark.long
 def test_kills_while_parking_lose_nothing_acknowledged(serve, tmp_path):
     server, chance = serve("--store", tmp_path), random.Random(0)
     seed = kvtide.Cache(**SHAPE | {"budget": "2MiB"})
