@@ -17,6 +17,7 @@ from helpers import (
 )
 from kvtide._eval.quiz import Item, follow
 from kvtide.hf import TideCache
+from kvtide.hf._onednn import use_onednn
 from kvtide.hf._runner import Runner
 
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
@@ -208,3 +209,11 @@ def test_the_commands_read_in_chunks_only_where_that_changes_no_logit(family, ov
     )
     torch.testing.assert_close(asked, expected.log_softmax(-1), atol=1e-4, rtol=0)
     torch.testing.assert_close(runner.logits(cache, text[60:], 4, 6), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "deepseek_v3", "falcon_h1", "gemma4_text"])
+def test_onednn_changes_the_logits_only_by_rounding(family):
+    model, ids = tiny_model(family), tokens(41, rows=2)
+    expected = forward(model, None, ids)
+    use_onednn(model)
+    torch.testing.assert_close(forward(model, ample(model), ids, 20), expected, atol=1e-4, rtol=0)

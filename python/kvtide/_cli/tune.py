@@ -162,9 +162,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     import kvtide.hf  # noqa: F401  # isort: skip  # First, as it says what to install.
     from kvtide._eval.meter import BudgetMeter, Setup
+    from kvtide.hf._onednn import use_onednn
     from kvtide.hf._runner import Runner
 
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
+    use_onednn(runner.model)
     tokens = runner.encode(text)
     context, questions = (
         _asked(runner, tokens, own, arguments) if own else _quoted(runner, tokens, arguments)
