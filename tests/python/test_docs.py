@@ -23,7 +23,8 @@ ELSEWHERE = {"install.md", "c.md", "cpp.md", "extending.md", "llama.md", "vllm.m
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 # The commands of those pages have tests of their own, and each takes seconds to load torch.
 MARKS = {"gpu.md": NEEDS_GPU} | dict.fromkeys(
-    ["results.md", "commands.md", "calibration.md", "budget.md", "replay.md"], pytest.mark.long
+    ["results.md", "commands.md", "calibration.md", "budget.md", "replay.md", "sidecar.md"],
+    pytest.mark.long,
 )
 
 
