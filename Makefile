@@ -42,6 +42,7 @@ peer = PYTHON=$(BIN)/python JOBS=$(JOBS) scripts/peer $(1) $(PEERS)/$(1) $(2)
 LLAMA_PROGRAMS := llama-bench llama-cli llama-completion llama-embedding llama-perplexity llama-server
 DOWNLOADS = $(VENV)/.torch $(VENV)/oldest/.done peer-sources chromium conda-llama conda-valkey
 build_demo = cmake -G Ninja -B build/demo --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -DNDEBUG' \
   -DKVTIDE_FAST_BUILD=ON -DKVTIDE_ONE_OFF=ON -DKVTIDE_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
   -DKVTIDE_CUDA=OFF -DKVTIDE_C=OFF -DKVTIDE_SERVER=OFF -DKVTIDE_REPLAY=$(1) && \
   cmake --build build/demo -j $(JOBS)

@@ -1,4 +1,4 @@
-"""Puts the same questions about a long document to the full cache, qevict and adaptive.
+"""Puts the same questions about a long document to adaptive, qevict and the full cache.
 
 Each cache reads the document once, before it has seen any question. Every question then goes to a
 copy of that cache.
@@ -108,10 +108,10 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     before, after = chat_frame(tokenizer)
     context = encode(tokenizer, before, DOCUMENT.read_text() + "\n")
-    caches = {"full cache": transformers.DynamicCache(config=model.config)} | {
+    caches = {
         policy: TideCache(model, arguments.budget, max_tokens=len(context), policy=policy)
-        for policy in ("qevict", "adaptive")
-    }
+        for policy in ("adaptive", "qevict")
+    } | {"full cache": transformers.DynamicCache(config=model.config)}
     print(
         f"{arguments.model} reads {DOCUMENT.name} ({len(context):,} tokens), with a budget of "
         f"{arguments.budget}, on the {caches['adaptive'].sequences[0].kernels} kernels.\n",
@@ -119,13 +119,13 @@ def main() -> None:
     )
 
     prompts = [context + encode(tokenizer, asked, after, start) for asked, start, _ in QUESTIONS]
-    answers = {}
+    answers: dict[str, list[str]] = {name: [] for name in caches}
     for name, cache in caches.items():
         read(model, cache, context, f"{name} reads")
-        answers[name] = [
-            answer(model, tokenizer, cache, prompt)
-            for prompt in track(prompts, f"{name} answers", console=Console(stderr=True))
-        ]
+        for (asked, *_), prompt in zip(QUESTIONS, prompts, strict=True):
+            answers[name].append(answer(model, tokenizer, cache, prompt))
+            print(f"  {asked} {answers[name][-1]}", flush=True)
+    print()
     print_table(caches, answers)
 
 

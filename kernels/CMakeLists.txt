@@ -1,3 +1,6 @@
+# Even in a release build that optimises the rest less, as the demo's does.
+add_compile_options($<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-O3>)
+
 file(GLOB formats CONFIGURE_DEPENDS formats/*.cc)
 add_library(kvtide_kernels STATIC
   cpu/attention_runner.cc
