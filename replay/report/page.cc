@@ -77,8 +77,7 @@ std::string Banner(const v1::Report& report) {
   const std::string closeness =
       !report.has_closeness()
           ? ""
-          : absl::StrCat("<p><strong>", Headline(report.closeness()),
-                         ".</strong> ",
+          : absl::StrCat("<p><em>", Headline(report.closeness()), ".</em> ",
                          EscapeHtml(report.closeness().explanation()), "</p>");
   return absl::StrFormat(
       R"(<div class="verdict %1$s"><strong>%1$s</strong> )"
