@@ -42,6 +42,7 @@ class Client:
         self.process.stdout.readline()
         self.server, self.states = None, []
         self.shaken = False  # Whether a fault may have ended its session.
+        self.bereft = False  # Whether its server was killed, which leaves nothing to rescue.
 
     def kill(self):
         self.process.kill()
@@ -107,6 +108,7 @@ class Run:
 
     def connect(self, client):
         server, client.shaken = self.chance.choice(self.servers), self.fault is not None
+        client.bereft = False
 
         def check(_, error):
             client.server = None if error else server
@@ -172,6 +174,7 @@ class Run:
         target = {"client": client, "server": server}.get(whom, self.valkey)
         for other in self.clients:
             other.shaken |= other is target or (whom == "server" and other.server in (server, None))
+            other.bereft |= self.fault == "kill server" and other.server is server
         if verb == "fill":
             self.limit_store(True)
             self.heal = lambda: self.limit_store(False)
@@ -182,7 +185,8 @@ class Run:
                 time.sleep(self.chance.choice([0.1, LEASE + 0.2]))
                 self.heal()
         elif whom == "client":
-            if client.states and all(state.stats().tokens_seen for state in client.states):
+            tokens = [state.stats().tokens_seen for state in client.states]
+            if tokens and all(tokens) and not client.bereft:
                 self.orphans[server].add(client.name)
             client.kill()
             self.clients[self.clients.index(client)] = Client()
