@@ -69,6 +69,7 @@ class Options(TypedDict, total=False):
 
 
 AMPLE = "1TiB"  # A budget costs nothing until it is used.
+SHARE_FLOOR_TOKENS = 2048  # A share of fewer would barely hold the recent tokens.
 WHOLE_NUMBER_OPTIONS = ("max_tokens", "sink_tokens", "recent_tokens", "rewind_tokens", "threads")
 POOL_OPTIONS = ("device", "threads", "kernels")
 _LAYER_OPTIONS = tuple(field.name for field in dataclasses.fields(Layer))

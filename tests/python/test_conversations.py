@@ -78,9 +78,25 @@ def test_generate_parks_and_resumes_by_name(command, serve, folder, tmp_path):
     stats = json.loads(command(*longer, "--budget", "lossless")[1])["stats"]
     assert stats["lossless_tokens"] >= stats["tokens_seen"] > 400
     assert command(*line, "--resume", "short", "--budget", "10%")[0] == 0
-    for flags in (["--policy", "recent"], ["--recent-tokens", 8], ["--no-probe"]):
-        status, _, errors = command(*line, "--resume", "talk", *flags)
-        assert (status, f"{flags[0]} is not as it was" in errors) == (2, True)
     status, _, errors = command(*line, "--resume", "other")
     assert (status, "no snapshot named 'other'" in errors) == (2, True)
     assert "need --server" in command("generate", folder, "-p", "Hello", "--park", "x")[2]
+
+
+def test_a_flag_that_would_change_a_parked_conversation_is_refused_before_the_model_loads(
+    command, serve, folder, tmp_path
+):
+    line = ["--server", serve("--store", tmp_path).address, "--max-new-tokens", 1, "-p", "Hello"]
+    same = ["--hot-dtype", "f32", "--sink-tokens", 2, "--backing", "memory"]
+    assert command("generate", folder, *line, *same, "--park", "talk")[0] == 0
+    line += ["--resume", "talk"]
+    assert command("generate", folder, *line, *same, "--recent-tokens", 32)[0] == 0
+    for flags in (
+        ["--policy", "recent"],
+        ["--recent-tokens", 8],
+        ["--hot-dtype", "f16"],
+        ["--backing-limit", "1MiB", "--backing", "memory"],
+        ["--no-probe"],
+    ):
+        status, _, errors = command("generate", tmp_path / "no model", *line, *flags)
+        assert (status, f"{flags[0]} is not as it was" in errors) == (2, True), errors

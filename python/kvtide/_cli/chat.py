@@ -7,7 +7,7 @@ from pathlib import Path
 from kvtide._cache import Cache
 from kvtide._cli import arguments as shared
 from kvtide._cli.chat_session import Session, show_progress
-from kvtide._options import Options
+from kvtide._options import SHARE_FLOOR_TOKENS, Options
 from kvtide._precheck import check_early
 from kvtide._saved_chat import SavedChat
 from kvtide._text import read_text
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget",
         help="a size such as 32MiB, lossless, or a share of the 16-bit cache that the conversation "
-        f"so far would fill, counted as at least 2048 tokens (default: {_BUDGET}%)",
+        f"so far would fill, counted as at least {SHARE_FLOOR_TOKENS} tokens "
+        f"(default: {_BUDGET}%)",
     )
     parser.add_argument(
         "--resume", metavar="FILE", type=Path, help="go on with a chat that /save wrote"

@@ -9,7 +9,7 @@ from kvtide._cli import arguments as shared
 from kvtide._cli import parking
 from kvtide._cli.display import print_json, print_table, progress
 from kvtide._core import format_bytes, policy_names, traits_of
-from kvtide._options import AMPLE
+from kvtide._options import AMPLE, SHARE_FLOOR_TOKENS
 from kvtide._precheck import check_early
 from kvtide._reports import Stats
 from kvtide._text import read_text
@@ -24,9 +24,6 @@ EXAMPLE = (
     '--prompt "Who wrote this?" --budget 10%'
 )
 
-# A tenth of a shorter conversation would barely hold its recent tokens.
-_LEAST_DEFAULT_TOKENS = 2048
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
@@ -35,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--budget",
         help="a size such as 32MiB, or a share of the 16-bit cache that this run would fill "
-        f"(default: 10%%, of at least {_LEAST_DEFAULT_TOKENS} tokens; ample for fixed)",
+        f"(default: 10%%, of at least {SHARE_FLOOR_TOKENS} tokens; ample for fixed)",
     )
     parser.add_argument(
         "--policy",
@@ -82,12 +79,12 @@ def _new_cache(runner: "Runner", budget: str, tokens: int, **options: Any) -> "T
     try:
         return sized(tokens)
     except ValueError:
-        if "%" not in budget or tokens >= _LEAST_DEFAULT_TOKENS:
+        if "%" not in budget or tokens >= SHARE_FLOOR_TOKENS:
             raise
-    cache = sized(_LEAST_DEFAULT_TOKENS)
+    cache = sized(SHARE_FLOOR_TOKENS)
     warnings.warn(
         f"{budget} of {tokens} tokens cannot hold the recent ones, so the budget is {budget} of "
-        f"{_LEAST_DEFAULT_TOKENS}",
+        f"{SHARE_FLOOR_TOKENS}",
         stacklevel=1,
     )
     return cache
@@ -112,10 +109,11 @@ def run(arguments: argparse.Namespace) -> None:
     # A sidecar knows its own places for a backing store.
     remote_backing = arguments.server is not None and arguments.backing is not None
     check_early(budget, options | {"backing": "memory"} if remote_backing else options)
-    client = parking.connect(arguments)
+    client = parking.connect(arguments, options)
     if client is not None:
         options["device"] = None
 
+    from kvtide.hf._chunks import outgrows_short_rope
     from kvtide.hf._runner import Runner
 
     runner = Runner.load(arguments.model, arguments.dtype, arguments.device)
@@ -124,7 +122,7 @@ def run(arguments: argparse.Namespace) -> None:
     length = len(before + message) + arguments.max_new_tokens
     is_new = arguments.resume is None
     if arguments.budget is None or not is_new:
-        length = max(length, _LEAST_DEFAULT_TOKENS)
+        length = max(length, SHARE_FLOOR_TOKENS)
     cache = _new_cache(
         runner, budget, length, server=client, probe=arguments.probe and is_new, **options
     )
@@ -137,8 +135,8 @@ def run(arguments: argparse.Namespace) -> None:
         len(tokens) + arguments.max_new_tokens, "shorten the document or lower --max-new-tokens"
     )
     held = cache.get_seq_length()
-    # Only `generate` knows to start again.
-    unread = [] if held and runner.outgrows_short_rope(held, len(tokens)) else tokens[held:-1]
+    starts_again = held and outgrows_short_rope(runner.text_config, held, len(tokens))
+    unread = [] if starts_again else tokens[held:-1]  # Only `generate` knows how to.
     with progress("reading", len(unread)) as advance:
         runner.read(cache, unread, arguments.chunk, advance)
     streamer = None if arguments.json else runner.streamer()

@@ -4,8 +4,10 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
+from kvtide._options import AMPLE, Options, translate
+
 if TYPE_CHECKING:
-    from kvtide.client import Client
+    from kvtide.client import Client, RemoteCache
     from kvtide.hf import TideCache
 
 # A conversation keeps these options for life. Each is named as its flag.
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def connect(arguments: argparse.Namespace) -> "Client | None":
+def connect(arguments: argparse.Namespace, options: Options) -> "Client | None":
     """Also refuses now what would otherwise fail only after the model has run."""
     if arguments.server is None:
         if arguments.park is not None or arguments.resume is not None:
@@ -41,6 +43,12 @@ def connect(arguments: argparse.Namespace) -> "Client | None":
         names = [snapshot.name for snapshot in client.snapshots()]
         if arguments.resume not in (None, *names):
             raise ValueError(f"there is no snapshot named {arguments.resume!r}; see kvtide status")
+    if arguments.resume is not None:
+        parked = client.resume(arguments.resume)
+        try:
+            _check_unchanged(parked, arguments, options)
+        finally:
+            parked.release()
     return client
 
 
@@ -65,32 +73,33 @@ def _read_note(note: bytes, seen: int) -> tuple[list[int], dict[str, Any]]:
     return tokens, flags
 
 
-def _options_of(cache: Any) -> Any:
-    return cache.sequences[0]._options
-
-
-def sizing(cache: "TideCache") -> dict[str, Any]:
-    """The options of a resumed conversation that decide what a budget comes to in bytes."""
-    parked = _options_of(cache)
-    names = ("max_tokens", "policy", "hot_dtype", "sink_tokens", "recent_tokens", "kv_types")
-    return {field.name: value for field, value in parked.ListFields() if field.name in names}
-
-
-def resume(cache: "TideCache", arguments: argparse.Namespace) -> list[int]:
-    """Has a new cache, made from the flags, become the conversation. Gives that one's tokens."""
-    asked = _options_of(cache)
-    tokens, flags = _read_note(cache.resume(arguments.resume), cache.get_seq_length())
-    parked = _options_of(cache)
-    if asked.backing and parked.backing:
-        asked.backing = parked.backing  # The server chooses the place.
+def _check_unchanged(
+    parked: "RemoteCache", arguments: argparse.Namespace, options: Options
+) -> None:
+    flags = _read_note(parked.note, parked.stats().whole_tokens)[1]
+    asked, kept = translate([], AMPLE, options)[0], parked._options
+    if asked.backing and kept.backing:
+        asked.backing = kept.backing  # The server chooses the place.
     given = [name for name in _FIXED if getattr(arguments, name) is not None]
-    changed = [name for name in given if getattr(asked, name) != getattr(parked, name)]
+    changed = [name for name in given if getattr(asked, name) != getattr(kept, name)]
     changed += [n for n, now in _unreported(arguments).items() if now and flags.get(n, now) != now]
     if changed:
         raise ValueError(
             f"--{changed[0].replace('_', '-')} is not as it was when {arguments.resume!r} began, "
             "and a conversation keeps it; leave it out, or start again without --resume"
         )
+
+
+def sizing(cache: Any) -> dict[str, Any]:
+    """The options of a resumed conversation that decide what a budget comes to in bytes."""
+    parked = cache.sequences[0]._options
+    names = ("max_tokens", "policy", "hot_dtype", "sink_tokens", "recent_tokens", "kv_types")
+    return {field.name: value for field, value in parked.ListFields() if field.name in names}
+
+
+def resume(cache: "TideCache", arguments: argparse.Namespace) -> list[int]:
+    """Has a new cache become the conversation, and gives that one's tokens."""
+    tokens, flags = _read_note(cache.resume(arguments.resume), cache.get_seq_length())
     if flags:
         arguments.profile, arguments.probe = flags.get("profile"), not flags.get("no_probe")
     return tokens

@@ -56,6 +56,25 @@ def short_rope_tokens(config: Any) -> int | None:
     return None
 
 
+def outgrows_short_rope(config: Any, held: int, tokens: int) -> bool:
+    """Whether the keys of `held` tokens are of no use to a text of `tokens`."""
+    short = short_rope_tokens(config)
+    return short is not None and held <= short < tokens
+
+
+def pass_ends(config: Any, held: int, tokens: int, size: int) -> list[int]:
+    """What a cache holds after each pass that takes it from `held` tokens to `tokens`.
+
+    A pass has `size` tokens, but for the models that would then give other logits than in one pass.
+    """
+    first = held + size
+    if not takes_chunks(config):
+        first, size = held + 1 if held else tokens, 1
+    elif outgrows_short_rope(config, held, tokens):
+        first = max(first, (short_rope_tokens(config) or 0) + 1)
+    return [*range(first, tokens, size), tokens] if held < tokens else []
+
+
 def _least_first(cache: RoutedCache, inputs: Mapping[str, Any], new: int) -> int:
     """The fewest tokens that the first chunk may have."""
     config, held, least = cache._served.text_config, cache.get_seq_length(), 1

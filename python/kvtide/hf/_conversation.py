@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from kvtide._options import AMPLE, POOL_OPTIONS, Options
+from kvtide._options import AMPLE, POOL_OPTIONS, SHARE_FLOOR_TOKENS, Options
 from kvtide._saved_chat import Message, SavedChat, check_messages
 from kvtide._tokens import common_length
 from kvtide.hf._cache import TideCache
@@ -18,7 +18,6 @@ from kvtide.hf._streamer import Streamer
 from kvtide.hf._template import Template
 
 OnText = Callable[[str], object]
-_LEAST_TOKENS = 2048  # A share of fewer would barely hold the recent tokens.
 _MAX_NEW_TOKENS = 512
 _PINNED_SHARE = 0.25  # The most of the budget that a pinned system prompt may take.
 _LOAD_OPTIONS = (*POOL_OPTIONS, "backing", "model_id")
@@ -75,9 +74,10 @@ class Conversation:
                     "backing_limit is a share, but the conversation has no fixed length; give a "
                     "size, or max_tokens, or leave it to grow with the budget"
                 )
-            options["max_tokens"] = _LEAST_TOKENS
+            options["max_tokens"] = SHARE_FLOOR_TOKENS
         self._reader = Reader(TideCache(model, budget, probe=probe, **options))
-        self._bytes_per_token = self.cache.stats().budget_bytes / _LEAST_TOKENS if grows else None
+        budget_bytes = self.cache.stats().budget_bytes
+        self._bytes_per_token = budget_bytes / SHARE_FLOOR_TOKENS if grows else None
         self._pinned, self._has_warned = 0, False
         if system or document or template:
             messages = self._whole([_question("?")])

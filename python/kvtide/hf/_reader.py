@@ -9,7 +9,7 @@ import torch
 
 from kvtide._tokens import common_length
 from kvtide.hf._cache import TideCache
-from kvtide.hf._chunks import short_rope_tokens, takes_chunks
+from kvtide.hf._chunks import pass_ends
 
 Progress = Callable[[int, int], None]
 _STRIDE = 512  # Tokens between reports of progress. An interrupt loses no more than these.
@@ -73,25 +73,18 @@ class Reader:
     ) -> None:
         """Reads the rest of `tokens`, and takes each checkpoint whose length it passes."""
         first = held = self.cache.get_seq_length()
-        short = short_rope_tokens(self.cache._served.text_config)
-        while True:
+        config = self.cache._served.text_config
+        stops = {n for n in (*checkpoints.values(), len(tokens)) if first <= n <= len(tokens)}
+        for stop in sorted(stops):
+            for end in pass_ends(config, held, stop, _STRIDE):
+                # `generate` knows each model's positions and masks, as a bare pass does not.
+                self.generate(tokens[:end], max_new_tokens=1, do_sample=False)
+                if progress is not None:
+                    progress(end - first, len(tokens) - first)
+            held = stop
             for name, length in checkpoints.items():
                 if length == held > 0:
                     self._checkpoints[name] = self.cache.fork()
-            if held == len(tokens):
-                return
-            stop = min(length for length in (*checkpoints.values(), len(tokens)) if length > held)
-            if not takes_chunks(self.cache._served.text_config):
-                end = held + 1 if held else stop
-            elif short is not None and held <= short < stop:
-                end = short + 1
-            else:
-                end = min(stop, held + _STRIDE)
-            # `generate` knows each model's positions and masks, as a bare forward pass does not.
-            self.generate(tokens[:end], max_new_tokens=1, do_sample=False)
-            held = end
-            if progress is not None:
-                progress(held - first, len(tokens) - first)
 
     def check(self, options: Mapping[str, Any]) -> None:
         """Refuses, before any text is read, the keywords that `generate` could not honour."""

@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from kvtide.hf._chunks import short_rope_tokens, takes_chunks
+from kvtide.hf._chunks import pass_ends
 from kvtide.hf._hooks import cache_keyword
 
 
@@ -129,19 +129,11 @@ class Runner:
             self.step(cache, tokens[start:end])
             advance(end - start)
 
-    def outgrows_short_rope(self, held: int, tokens: int) -> bool:
-        """Whether the keys of `held` tokens are of no use to a text of `tokens`."""
-        short = short_rope_tokens(self.text_config)
-        return short is not None and held <= short < tokens
-
-    def _passes(self, cache: Any, count: int, size: int) -> list[tuple[int, int]]:
-        """Of that size, but for the models that would then give other logits than in one pass."""
-        held, first = cache.get_seq_length(), size
-        if not takes_chunks(self.text_config):
-            first, size = 1 if held else count, 1
-        elif not held and self.outgrows_short_rope(0, count):
-            first = max(size, (short_rope_tokens(self.text_config) or 0) + 1)
-        return list(itertools.pairwise([0, *range(first, count, size), count])) if count else []
+    def _passes(self, cache: Any, count: int, size: int) -> Iterator[tuple[int, int]]:
+        """The start and end of each pass, among `count` new tokens."""
+        held = cache.get_seq_length()
+        ends = pass_ends(self.text_config, held, held + count, size)
+        return itertools.pairwise(end - held for end in (held, *ends))
 
     def answer(
         self, cache: Any, tokens: Sequence[int], max_new_tokens: int, streamer: Any = None
