@@ -37,6 +37,7 @@ class Profile:
 
 class CacheOptions:
     layers: list[LayerOptions]
+    backing: str
     hot_dtype: str
     recent_tokens: int
     rewind_tokens: int
