@@ -1,6 +1,7 @@
 """The commands' plumbing and errors, on a tiny model with random weights."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -102,3 +103,13 @@ def test_the_installed_command_names_an_unknown_model_without_a_traceback(tmp_pa
     assert run.returncode == 2
     assert run.stderr.startswith("kvtide: cannot load the model")
     assert run.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"),
+    [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)],
+)
+def test_torchs_threads_spin_briefly_unless_the_user_has_chosen(command, monkeypatch, given, spins):
+    monkeypatch.setattr(os, "environ", dict(given))
+    command("generate", "no model", "-p", " ")
+    assert os.environ.get("GOMP_SPINCOUNT") == spins

@@ -55,11 +55,22 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"kvtide: warning: {message}", file=sys.stderr)
 
 
+def _shorten_spinning() -> None:
+    """torch's idle threads spin for milliseconds, on the cores that the cache's threads need.
+
+    OpenMP reads this when torch is imported.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
 def _run(argv: Sequence[str]) -> None:
     if argv and argv[0] in native.COMMANDS:
         native.hand_over(argv)
     try:
         arguments = _parser().parse_args(argv)
+        if arguments.run is not llama.run:  # llama.cpp lends its own threads to the cache.
+            _shorten_spinning()
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             arguments.run(arguments)
