@@ -8,7 +8,7 @@ import torch
 
 from kvtide._cli import advice as wording
 from kvtide._eval.quiz import Item, follow, quotations
-from kvtide._eval.search import SHARES, Row, search
+from kvtide._eval.search import BACKED_SHARES, SHARES, Row, search
 from kvtide.hf import TideCache
 from kvtide.hf._runner import Runner
 
@@ -20,7 +20,7 @@ class Curve:
         self.scales, self.bias, self.spread = (plain, backed), bias, spread
         self.buffers = buffers
 
-    def estimate(self, share, backed, live=False):
+    def estimate(self, share, backed=False, live=False):
         kl = self.scales[backed] / share**2 * (self.bias if live else 1)
         sizes = share, 9 * backed, 90 * backed, share + 9 * backed, self.buffers * backed
         return Row(share, backed, live, *sizes, kl, kl / self.spread, kl * self.spread, 48, 48)
@@ -29,7 +29,7 @@ class Curve:
         return self.estimate(share, backed, live=True)
 
 
-def advise(curve, backed_shares=SHARES):
+def advise(curve, backed_shares=BACKED_SHARES):
     left = []
     advice = search(curve, SHARES, backed_shares, 0.02, lambda _, work: left.append(work))
     assert len(left) == len(advice.rows)
@@ -45,14 +45,28 @@ def test_the_search_finds_the_smallest_budget_with_one_live_pass(share):
 
 
 def test_an_estimate_that_a_live_pass_refutes_is_not_advised():
-    advice, _ = advise(Curve(1.5, 0.1, bias=2))
+    advice, _ = advise(Curve(1.5, 0.05, bias=2))
     assert [row.share for row in advice.rows if row.live and not row.backed] == [10, 12, 14]
     assert (advice.plain.share, advice.backed.share) == (14, 4)
 
 
+@pytest.mark.parametrize("share", BACKED_SHARES)
+def test_a_store_is_judged_only_live_and_in_at_most_three_passes(share):
+    advice, left = advise(Curve(1e4, 0.009 * share**2))
+    assert advice.backed.share == share
+    assert [row.live for row in advice.rows if row.backed] in ([True] * 2, [True] * 3)
+    assert (left[-1].reads, left[-1].quizzes) == (0, 0)
+
+
+def test_a_store_must_be_within_half_the_tolerance():
+    curve = Curve(1.5, 1.5)
+    verdicts = [curve.measure(10, backed).verdict(0.02) for backed in (False, True)]
+    assert verdicts == ["within", "unclear"]
+
+
 def test_a_store_is_not_preferred_when_its_index_takes_more_than_it_saves():
-    advice, _ = advise(Curve(1.5, 0.35))
-    assert (advice.backed.share, advice.backed.memory_share, advice.best.share) == (5, 14, 10)
+    advice, _ = advise(Curve(1.5, 0.1))
+    assert (advice.backed.share, advice.backed.memory_share, advice.best.share) == (4, 13, 10)
     assert "saves no memory" in wording.conclusion(advice, 48, has_store=True)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,7 @@ import torch
 
 from kvtide._eval.questions import Question
 from kvtide._eval.quiz import Item, Score, follow, item_for, score
-from kvtide._eval.search import SHARES, Row, Work
+from kvtide._eval.search import BACKED_SHARES, SHARES, Row, Work
 from kvtide._eval.tally import bootstrap
 from kvtide._options import AMPLE, Options
 from kvtide.hf import TideCache
@@ -45,21 +46,23 @@ class BudgetMeter:
     ) -> None:
         self._runner, self._context, self._setup = runner, context, setup
         self._tolerance, self._progress = tolerance, progress
-        self._whole: dict[bool, TideCache] = {}  # With room for everything, by whether backed.
         self._items: list[Item] = []
         self._reference: list[torch.Tensor] = []
         self._read_seconds = self._question_seconds = 0.0  # The latest.
 
     def shares(self, backed: bool) -> list[int]:
         """Those that hold the first and the newest tokens, which every budget must."""
-        for index, share in enumerate(SHARES):
+        shares = BACKED_SHARES if backed else SHARES
+        for index, share in enumerate(shares):
             try:
                 self._new(share, backed)
             except ValueError as error:
                 if "need a minimum" not in str(error):
                     raise
             else:
-                return list(SHARES[index:])
+                return list(shares[index:])
+        if backed:
+            return []
         raise ValueError(
             f"{len(self._context)} tokens are too few to compress, since every cache keeps its "
             "first and newest tokens whole; give a longer text, or raise --tokens"
@@ -67,7 +70,7 @@ class BudgetMeter:
 
     def prepare(self, questions: Sequence[Question | Item]) -> None:
         """Reads the passage, and takes the reference's answers."""
-        exact = self._with_room(backed=False)
+        exact = self._exact
         with self._progress("taking the stock answers", 2 * len(questions)) as advance:
             for one in questions:
                 if isinstance(one, Item):
@@ -77,22 +80,22 @@ class BudgetMeter:
                 advance(1)
             self._reference = follow(self._runner, exact, self._items, advance, decode=False)
 
-    def estimate(self, share: int, backed: bool) -> Row:
+    def estimate(self, share: int) -> Row:
         """Shrinks a cache that has read the passage already, which takes no pass of the model."""
-        cache = self._with_room(backed).fork()
+        cache = self._exact.fork()
         cache.set_budget(f"{share}%")
-        scores = self._ask(cache, slice(_FIRST_ROUND), decode=backed)
-        so_far = self._row(cache, share, backed, scores)
+        scores = self._ask(cache, slice(_FIRST_ROUND), decode=False)
+        so_far = self._row(cache, share, scores)
         if so_far.kl <= self._tolerance < _CLEAR_MARGIN * so_far.kl_high:
-            scores += self._ask(cache, slice(_FIRST_ROUND, None), decode=backed)
-        return self._row(cache, share, backed, scores)
+            scores += self._ask(cache, slice(_FIRST_ROUND, None), decode=False)
+        return self._row(cache, share, scores)
 
     def measure(self, share: int, backed: bool) -> Row:
         """Reads the passage under the budget, as a user's program would, and asks everything."""
         cache = self._new(share, backed)
         self._read(cache, f"reading at {share}%{' with a backing store' * backed}")
         scratch = cache.stats().scratch_bytes  # Before a batch of questions enlarges it.
-        row = self._row(cache, share, backed, self._ask(cache, slice(None), decode=True))
+        row = self._row(cache, share, self._ask(cache, slice(None), decode=True))
         return dataclasses.replace(row, live=True, scratch_bytes=scratch)
 
     def seconds_for(self, work: Work) -> float:
@@ -103,13 +106,13 @@ class BudgetMeter:
         options = self._setup.options | (self._setup.store if backed else Options())
         return TideCache(self._runner.model, f"{share}%", probe=self._setup.probe, **options)
 
-    def _with_room(self, backed: bool) -> TideCache:
-        if backed not in self._whole:
-            cache = self._new(SHARES[-1], backed)  # One that began ample would skip the probe.
-            cache.set_budget(AMPLE)
-            self._read(cache, f"reading with room for everything{' and a backing store' * backed}")
-            self._whole[backed] = cache
-        return self._whole[backed]
+    @functools.cached_property
+    def _exact(self) -> TideCache:
+        """It has read the passage, with room for everything."""
+        cache = self._new(SHARES[-1], backed=False)  # One that began ample would skip the probe.
+        cache.set_budget(AMPLE)
+        self._read(cache, "reading with room for everything")
+        return cache
 
     def _read(self, cache: TideCache, label: str) -> None:
         start = time.monotonic()
@@ -126,13 +129,13 @@ class BudgetMeter:
         self._question_seconds = (time.monotonic() - start) / len(items)
         return list(map(score, log_probs, self._reference[which]))
 
-    def _row(self, cache: TideCache, share: int, backed: bool, scores: Sequence[Score]) -> Row:
+    def _row(self, cache: TideCache, share: int, scores: Sequence[Score]) -> Row:
         stats, kl = cache.stats(), [one.kl for one in scores]
         resident = stats.backing_bytes if self._setup.store.get("backing") == "memory" else 0
         low, high = bootstrap(kl)
         return Row(
             share=share,
-            backed=backed,
+            backed=bool(stats.backing_limit_bytes),
             live=False,
             budget_bytes=stats.budget_bytes,
             index_bytes=stats.index_bytes,

@@ -18,7 +18,8 @@ from kvtide.hf._hooks import cache_keyword
 from kvtide.hf._runner import Runner
 
 _QUOTE = Question("quote", "How does the text go on?", [], "It says:")
-_CUE_TOKENS, _QUOTED_TOKENS = 7, 5
+# A cache errs most while the model is finding its place, so a longer cue would flatter it.
+_CUE_TOKENS, _QUOTED_TOKENS = 2, 8
 _BATCH_TOKENS = 400
 
 

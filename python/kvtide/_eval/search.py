@@ -5,10 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 SHARES = (3, 4, 5, 6, 8, 10, 12, 14, 17, 20, 25, 30, 40, 50, 70)  # Percent of the 16-bit cache.
+# A store's index takes about 10% whatever the budget, so finer steps would save little memory.
+BACKED_SHARES = (4, 8, 12, 20, 30, 50)
 FEWEST_QUESTIONS = 20  # A bootstrap over fewer is too narrow to trust.
 # A cache that was shrunk at the end had read its text whole, so an estimate runs a little low. One
 # that a live pass then refutes costs another pass.
 _ESTIMATE_MARGIN = 1.25
+# With a store, a few answers lose much, for want of a page that was not recalled. A sample that has
+# none of those gives too narrow an interval.
+_BACKED_MARGIN = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +47,14 @@ class Row:
         return self.share * self.memory_bytes / self.budget_bytes
 
     def verdict(self, tolerance: float) -> str:
-        if self.kl_high * (1 if self.live else _ESTIMATE_MARGIN) <= tolerance:
+        margin = (1 if self.live else _ESTIMATE_MARGIN) * (_BACKED_MARGIN if self.backed else 1)
+        if self.kl_high * margin <= tolerance:
             return "within"
         return "over" if self.kl_low > tolerance else "unclear"
 
 
 class Meter(Protocol):
-    def estimate(self, share: int, backed: bool) -> Row: ...
+    def estimate(self, share: int) -> Row: ...
 
     def measure(self, share: int, backed: bool) -> Row: ...
 
@@ -95,22 +101,21 @@ class Advice:
         return found
 
 
-def _smallest(
-    meter: Meter,
-    shares: Sequence[int],
-    backed: bool,
-    tolerance: float,
-    report: Callable[[Row, Work], None],
+Report = Callable[[Row, Work], None]
+
+
+def _smallest_plain(
+    meter: Meter, shares: Sequence[int], tolerance: float, report: Report
 ) -> Row | None:
     """Bisects on estimates, and then goes up from there until a live pass agrees."""
     low, high = 0, len(shares) - 1
     while low < high:
         middle = (low + high) // 2
-        row = meter.estimate(shares[middle], backed)
+        row = meter.estimate(shares[middle])
         low, high = (low, middle) if row.verdict(tolerance) == "within" else (middle + 1, high)
         report(row, Work(1, 1 + (high - low).bit_length()))
     for share in shares[low:]:
-        row = meter.measure(share, backed)
+        row = meter.measure(share, backed=False)
         is_within = row.verdict(tolerance) == "within"
         more = int(not is_within and share != shares[-1])
         report(row, Work(more, more))
@@ -119,23 +124,39 @@ def _smallest(
     return None
 
 
+def _smallest_backed(
+    meter: Meter, shares: Sequence[int], tolerance: float, report: Report
+) -> Row | None:
+    """Bisects on live passes: with a store, an estimate is slower and can run far too low."""
+    low, high, found = 0, len(shares), None
+    while low < high:
+        middle = (low + high) // 2
+        row = meter.measure(shares[middle], backed=True)
+        if row.verdict(tolerance) == "within":
+            high, found = middle, row
+        else:
+            low = middle + 1
+        passes = (high - low).bit_length()
+        report(row, Work(passes, passes))
+    return found
+
+
 def search(
     meter: Meter,
     shares: Sequence[int],
     backed_shares: Sequence[int],
     tolerance: float,
-    report: Callable[[Row, Work], None],
+    report: Report,
 ) -> Advice:
     """Tells `report` of each row, and of about how much work is left after it."""
     rows: list[Row] = []
 
     def note(row: Row, left: Work) -> None:
         rows.append(row)
-        if backed_shares and not row.backed:
-            left = Work(left.reads + 2, left.quizzes + len(backed_shares).bit_length())
-        report(row, left)
+        later = 0 if row.backed else (len(backed_shares) // 2).bit_length()
+        report(row, Work(left.reads + later, left.quizzes + later))
 
-    plain = _smallest(meter, shares, False, tolerance, note)
+    plain = _smallest_plain(meter, shares, tolerance, note)
     # A store is worth having only with a smaller budget.
     smaller = [share for share in backed_shares if plain is None or share < plain.share]
-    return Advice(tolerance, rows, plain, _smallest(meter, smaller, True, tolerance, note))
+    return Advice(tolerance, rows, plain, _smallest_backed(meter, smaller, tolerance, note))

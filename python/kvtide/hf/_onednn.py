@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 
-_LEAST_ROWS = 16  # For fewer, the time goes in reading the weights.
-
 
 def _enter(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    return tuple(x.to_mkldnn() if x.shape[:-1].numel() >= _LEAST_ROWS else x for x in inputs)
+    return tuple(x.to_mkldnn() for x in inputs)
 
 
 def _leave(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
