@@ -130,7 +130,9 @@ def test_a_snapshot_that_is_replaced_during_its_export_comes_whole(store, serve)
 def test_a_frozen_store_opens_whole(serve, tmp_path, kind, version):
     (tmp_path / "tokens").write_text(TOKENS[0])
     with tarfile.open(TESTDATA / f"store-v{version}.tar.xz") as sample:
-        sample.extractall(tmp_path, filter="fully_trusted")
+        # Debian 12's Python has no `filter` argument, and later ones warn without a filter.
+        sample.extraction_filter = lambda member, _: member
+        sample.extractall(tmp_path)
     for path in (tmp_path / "directory").iterdir():
         path.touch()
     with Valkey(tmp_path) as valkey:
