@@ -50,7 +50,8 @@ INSTALL_DEMO = $(PIP) --no-compile --no-build-isolation -Cbuild-dir=build/demo -
 # What runs under ThreadSanitizer. It is slow, so test-long has the rest.
 RACES ?= Pool.*:BackingFaults.OneCache*:Policies/ModelTest.*/backed0
 SERVER_RACES ?= tests/python/test_sidecar.py tests/python/test_sidecar_deadlines.py tests/python/test_sidecar_leases.py
-CHECKS := quick-lint test-cpp test-python test-sanitize test-cuda test-llama test-races
+# Those that wait for servers come early, while clang-tidy can use the time.
+CHECKS := quick-lint test-cpp test-python test-races test-sanitize test-cuda test-llama
 CXX_FOLDERS := base kernels eviction cachemgr replay sidecar c llama python tests bench
 CXX_FILES = $(shell find $(CXX_FOLDERS) -name '*.cc' -o -name '*.h' -o -name '*.cu*')
 NVCC = $(shell command -v nvcc)
