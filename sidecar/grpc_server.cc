@@ -266,6 +266,8 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(
 }
 
 absl::Status Probe(const std::string& address) {
+  // Never undone: gRPC may shut down on a thread that races with the exit.
+  grpc_init();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   const auto stub = v1::Sidecar::NewStub(grpc::CreateCustomChannel(

@@ -156,7 +156,7 @@ def test_the_probe_tells_a_live_server_from_a_stale_socket(serve, tmp_path):
     def probe(*more):
         line = [PROGRAM, "--probe", server.address, *more]
         environment = os.environ | {"KVTIDE_STORE": "ignored"}
-        return subprocess.run(line, env=environment, capture_output=True, timeout=30).returncode
+        return subprocess.run(line, env=environment, timeout=30).returncode
 
     assert (probe(), probe("--memory", "1GiB")) == (0, 2)
     with paused(server.process):
